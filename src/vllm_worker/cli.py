@@ -1,0 +1,35 @@
+"""The `vllm-worker` command. Each subcommand is imported only when it is run."""
+
+import argparse
+import importlib
+import sys
+
+from vllm_worker import __version__
+from vllm_worker.errors import WorkerError
+from vllm_worker.logs import configure_logging, mask_secrets
+
+_COMMANDS = {
+    "run": "take jobs, or run one with --test_input: the same as `python handler.py`",
+    "serve": "run a worker behind a local stand-in for RunPod's API",
+    "http": "serve the model over HTTP, for load-balancing endpoints and Kubernetes",
+    "doctor": "show where the model's files are and what is wrong with them",
+    "fetch": "download a model to a volume or a folder",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(
+        prog="vllm-worker", description="A serverless vLLM worker for RunPod."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command = parser.parse_args(argv[:1]).command
+    configure_logging()
+    try:
+        return int(importlib.import_module(f"vllm_worker.commands.{command}").main(argv[1:]))
+    except WorkerError as error:
+        print(mask_secrets(str(error)), file=sys.stderr)
+        return 1

@@ -1,0 +1,1 @@
+"""One module per `vllm-worker` subcommand, each with `main(argv) -> int`."""
