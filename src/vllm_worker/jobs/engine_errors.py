@@ -1,0 +1,90 @@
+"""vLLM's error replies and error events, in our words."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.jobs.refusals import invalid, refuse
+from vllm_worker.jobs.request import JobContext
+
+_MAX_MESSAGE_CHARACTERS = 1500
+_RETRY = "Send the job again. If this repeats, see the worker's log."
+# vLLM reports each validation fault as the repr of a dict.
+_FAULT = re.compile(r"""'loc': (['"])(.*?)\1, 'msg': (['"])(.*?)\3(?:, '|\})""")
+_ECHOED_VALUE = re.compile(r" \(parameter=.*\)$", re.DOTALL)
+_TOO_LONG = re.compile(r"maximum (context|model) length|max_model_len|longer than the max", re.I)
+_MEDIA_REFUSED = re.compile(r"not a public address|allowed-local-media-path|allowed domains")
+_MEDIA_FAILED = re.compile(
+    r"Failed to (fetch media|load image)|Cannot connect to host|identify image|, url='|data URL"
+)
+
+
+def from_reply(status: int, body: bytes, context: JobContext) -> WorkerError:
+    """`status` is 200 for an event in a stream, which carries its own."""
+    try:
+        detail: Any = msgspec.json.decode(body)
+    except (ValueError, msgspec.DecodeError):
+        detail = body.decode(errors="replace")
+    for wrapper in ("response", "error", "detail"):
+        if isinstance(detail, dict) and detail.get(wrapper):
+            detail = detail[wrapper]
+    if isinstance(detail, dict):
+        if status < 400 and isinstance(detail.get("code"), int):
+            status = detail["code"]
+        detail = detail.get("message")
+    message = _readable(detail) if isinstance(detail, str) else ""
+    return _classify(status, message or f"vLLM gave no reason (status {status}).", context)
+
+
+def cut_short() -> WorkerError:
+    message = "The engine's reply ended before it was complete."
+    return WorkerError("reply_cut_short", message, _RETRY, Blame.HOST)
+
+
+def _readable(message: str) -> str:
+    faults = dict.fromkeys(
+        f"{place.removeprefix('body').lstrip('.') or 'body'}: {_ECHOED_VALUE.sub('', reason)}"
+        for _, place, _, reason in _FAULT.findall(message[:20_000])
+    )
+    if faults:
+        message = "; ".join(list(faults)[:5])
+    message = message.partition("Traceback (most recent call last)")[0]
+    return _ECHOED_VALUE.sub("", message).strip()[:_MAX_MESSAGE_CHARACTERS]
+
+
+def _classify(status: int, message: str, context: JobContext) -> WorkerError:
+    if status == 404 and "model" in message:
+        names = ", ".join(dict.fromkeys((context.served_model, *context.other_models)))
+        return refuse("unknown_model", message, f'Leave "model" out, or use one of: {names}.')
+    if _MEDIA_REFUSED.search(message):
+        return refuse(
+            "media_refused",
+            message,
+            "Use a public URL or a base64 data: URL. The endpoint's owner can allow more with "
+            "ALLOW_PRIVATE_MEDIA_URLS, ALLOWED_LOCAL_MEDIA_PATH or ALLOWED_MEDIA_DOMAINS.",
+        )
+    if _MEDIA_FAILED.search(message):
+        hint = "Check that the URL serves the file, or send it as a base64 data: URL."
+        return refuse("media_unreadable", message, hint)
+    if "trust-request-chat-template" in message:
+        hint = "Leave it out, or have the endpoint's owner set TRUST_REQUEST_CHAT_TEMPLATE=true."
+        return refuse("unsupported_field", "Jobs may not bring a chat template.", hint)
+    if "provide a chat template" in message or (
+        "chat template" in message and not context.has_chat_template
+    ):
+        return refuse(
+            "no_chat_template",
+            f"{context.served_model} has no chat template, so it cannot take messages.",
+            'Send a plain "prompt", or set CUSTOM_CHAT_TEMPLATE to a Jinja template or its path.',
+        )
+    if not (400 <= status < 500 or status == 501) or status == 429:
+        return WorkerError("engine_error", message, _RETRY, Blame.HOST)
+    if _TOO_LONG.search(message):
+        hint = "Shorten the prompt or lower max_tokens; the owner can raise MAX_MODEL_LEN."
+        return refuse("context_too_long", message, hint)
+    if "tool-call-parser" in message:
+        hint = "The endpoint's owner must set ENABLE_AUTO_TOOL_CHOICE=true and TOOL_CALL_PARSER."
+        return refuse("unsupported_field", message, hint)
+    return invalid(message, "Correct the request; sent again as it is, it will fail again.")

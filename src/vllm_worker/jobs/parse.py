@@ -1,0 +1,128 @@
+"""Every job shape, and a plain HTTP call, to one Request."""
+
+import json
+import logging
+from dataclasses import replace
+
+from vllm_worker.jobs import limits
+from vllm_worker.jobs.native import OLD_FIELDS, SHAPE_FIELDS, native_body
+from vllm_worker.jobs.refusals import invalid, nearest, unknown_field
+from vllm_worker.jobs.request import CHAT, COMPLETIONS, JobContext, Json, Request
+from vllm_worker.jobs.routes import INFERENCE_ROUTES, Target, find_target
+from vllm_worker.jobs.structured import translate_structured_output
+from vllm_worker.jobs.values import as_object, as_type, put, unquote
+
+logger = logging.getLogger(__name__)
+
+
+def parse_job(job_input: object, context: JobContext) -> Request:
+    """Raises WorkerError for a job that cannot run. `job_input` is left as it was."""
+    limits.check_values(job_input)
+    job = as_object("input", job_input)
+    if job.keys() == {"input"} and isinstance(job["input"], dict):
+        job = job["input"]  # the SDK's clients wrap their argument, and so did the caller
+    if job.get("openai_route") or job.get("openai_input"):
+        return _routed(job, "openai_route", "openai_input", context)
+    if job.get("route"):
+        return _routed(job, "route", "body", context)
+    return _native(job, context)
+
+
+def parse_http(method: str, path: str, query: str, body: bytes, context: JobContext) -> Request:
+    """The same limits and translations for a call that comes over HTTP."""
+    limits.check_size(body)
+    target = find_target(f"{path}?{query}", method.upper(), bool(body), context)
+    is_upload = target.route.startswith("/v1/audio/")
+    if not body or is_upload or target.route not in INFERENCE_ROUTES:
+        return replace(_request(target, None), body=body)
+    try:
+        fields = json.loads(body)
+    except RecursionError:
+        raise limits.too_deep() from None
+    except ValueError:
+        raise invalid("The body is not valid JSON.", "Send a JSON object in UTF-8.") from None
+    limits.check_values(fields)
+    return _request(target, _prepared(as_object("body", fields), target, context))
+
+
+def _native(job: Json, context: JobContext) -> Request:
+    route, body = native_body(job, context)
+    target = find_target(route, "POST", True, context)
+    body["model"] = body.get("model") or context.served_model
+    hide_usage = False
+    if body.get("stream") and context.native_stream_format == "tokens":
+        body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
+    else:
+        hide_usage = _ask_for_usage(body, route)
+    return _request(target, body, native=True, hide_usage=hide_usage)
+
+
+def _routed(job: Json, route_key: str, body_key: str, context: JobContext) -> Request:
+    address = as_type(route_key, job.get(route_key) or CHAT, {"string"})
+    method = as_type("method", job.get("method") or "", {"string"}).strip().upper()
+    body = as_object(body_key, job.get(body_key))
+    target = find_target(address, method or None, bool(body), context)
+    _adopt_misplaced(job, body, target, context)
+    if target.method == "GET":
+        return _request(target, None)
+    body = _prepared(body, target, context)
+    return _request(target, body, hide_usage=_ask_for_usage(body, target.route))
+
+
+def _adopt_misplaced(job: Json, body: Json, target: Target, context: JobContext) -> None:
+    """Move into the body what was put beside it."""
+    known = context.facts.request_fields.get(target.route, {})
+    beside = as_object("sampling_params", job.get("sampling_params")) | job
+    strangers = 0
+    for name, value in beside.items():
+        if value is None or name in (*OLD_FIELDS, "sampling_params"):
+            continue
+        if name in known or name.startswith("guided_"):
+            if body.get(name) is None:  # the first shape that matches wins
+                body[name] = value
+        elif name not in SHAPE_FIELDS:
+            if nearest(name, SHAPE_FIELDS, cutoff=0.8):
+                raise unknown_field(name, SHAPE_FIELDS)
+            strangers += 1
+    if strangers:
+        # Not refused: the platform's gateway writes these jobs, and may add fields of its own.
+        logger.warning("Ignored %d unknown field(s) beside a job's route and body.", strangers)
+
+
+def _prepared(body: Json, target: Target, context: JobContext) -> Json:
+    if target.route in INFERENCE_ROUTES:
+        # OpenAI's clients unpack extra_body themselves; JSON written by hand keeps the wrapper.
+        for name, value in as_object("extra_body", body.pop("extra_body", None)).items():
+            put(body, name, value)
+        translate_structured_output(body, target.route)
+        body["model"] = body.get("model") or context.served_model
+    return body
+
+
+def _ask_for_usage(body: Json, route: str) -> bool:
+    """Have a stream report its token counts, for the log. True if the caller had not asked."""
+    streams = route in (CHAT, COMPLETIONS) and unquote(body.get("stream")) is True
+    if not streams:
+        return False
+    options = as_object("stream_options", body.get("stream_options"))
+    if options and options.get("include_usage") is not False:
+        return False
+    body["stream_options"] = {"include_usage": True}
+    return True
+
+
+def _request(
+    target: Target, body: Json | None, *, native: bool = False, hide_usage: bool = False
+) -> Request:
+    prompts, choices_per_prompt = limits.count_sequences(body or {})
+    return Request(
+        method=target.method,
+        path=target.path,
+        query=target.query,
+        route=target.route,
+        body=b"" if body is None else limits.encode_body(body),
+        native=native,
+        prompts=prompts,
+        choices_per_prompt=choices_per_prompt,
+        hide_usage=hide_usage,
+    )

@@ -1,0 +1,166 @@
+"""The bytes of vLLM's reply in, the job's outputs out."""
+
+import re
+
+import msgspec
+
+from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.jobs import engine_errors, limits, sse
+from vllm_worker.jobs.event_stream import EventStream
+from vllm_worker.jobs.request import (
+    CHAT,
+    COMPLETIONS,
+    MESSAGES,
+    RESPONSES,
+    JobContext,
+    Output,
+    Request,
+)
+from vllm_worker.jobs.token_stream import TokenStream
+from vllm_worker.jobs.whole_reply import Usage, read_usage, whole_output
+
+# Escaping at most triples UTF-8, so a batch of this size fits a chunk without being measured.
+_BATCH_BYTES = 250_000
+_SLICE_CHARACTERS = limits.MAX_CHUNK_BYTES // len(r"\ud83d\ude00") - 1
+
+# Each holds a bare quote or line break, which generated text inside a JSON string cannot.
+_ABORTED = b'"finish_reason":"abort"'
+_FAILURES = (b'data: {"error"', b"event: error\n", b"event: response.failed\n", _ABORTED)
+_DONE = re.compile(re.escape(sse.DONE + sse.END))
+_LAST_EVENTS = {
+    CHAT: _DONE,
+    COMPLETIONS: _DONE,
+    MESSAGES: re.compile(b"event: message_stop\n"),
+    RESPONSES: re.compile(rb"event: response\.(completed|incomplete)\n"),
+}
+
+
+class Presenter:
+    """`start`, `feed` and `end` only store; `take` works on all that came since its last call.
+
+    After `end`, call `take` until it returns nothing or raises.
+    """
+
+    def __init__(self, request: Request, context: JobContext) -> None:
+        self._request = request
+        self._context = context
+        self._status = 0
+        self._content_type = ""
+        self._stream: TokenStream | EventStream | None = None
+        self._awaited = _LAST_EVENTS.get(request.route)  # None once a stream is complete
+        self._buffer = bytearray()
+        self._bound = limits.MAX_RESULT_BYTES
+        self._ended = False
+        self._closed = False
+        self._error: WorkerError | None = None
+        self._whole_usage: Usage | None = None
+        self.overflowed = False
+
+    @property
+    def usage(self) -> Usage | None:
+        """Input and output tokens, as of the last `take`."""
+        return self._stream.usage if self._stream else self._whole_usage
+
+    def start(self, status: int, content_type: str) -> None:
+        self._status, self._content_type = status, content_type
+        if status != 200 or not content_type.startswith("text/event-stream"):
+            return
+        self._bound = limits.MAX_BACKLOG_BYTES
+        request, context = self._request, self._context
+        if request.native and context.native_stream_format == "tokens":
+            self._stream = TokenStream(request)
+        else:
+            self._stream = EventStream(request, request.native or context.raw_openai_output)
+
+    def feed(self, chunk: bytes) -> None:
+        if self.overflowed or len(self._buffer) + len(chunk) > self._bound:
+            self.overflowed = True
+        elif not self._closed:
+            self._buffer += chunk
+
+    def end(self) -> None:
+        self._ended = True
+
+    def take(self) -> list[Output]:
+        """Raises WorkerError for a failed reply, once all that came before was handed out."""
+        outputs: list[Output] = []
+        if not self._closed:
+            try:
+                if self._stream:
+                    self._take_events(self._stream, outputs)
+                else:
+                    self._take_whole(outputs)
+            except WorkerError as error:
+                self._error = error
+            if self._error or self._ended:
+                self._closed = True
+                self._buffer.clear()
+        if self._error and not outputs:
+            raise self._error
+        return outputs
+
+    def error_output(self, error: WorkerError) -> Output | None:
+        """What tells a stream's readers of `error`; None if no stream has begun."""
+        return self._stream.error_output(error) if self._stream else None
+
+    def _take_whole(self, outputs: list[Output]) -> None:
+        if self.overflowed:
+            raise limits.result_too_large()
+        if not self._ended:
+            return
+        if not self._status:
+            raise engine_errors.cut_short()
+        body = bytes(self._buffer)
+        if self._status >= 300:
+            raise engine_errors.from_reply(self._status, body, self._context)
+        outputs.append(whole_output(body, self._content_type, self._request, self._context))
+        self._whole_usage = read_usage(outputs[0])
+
+    def _take_events(self, stream: TokenStream | EventStream, outputs: list[Output]) -> None:
+        last = self._buffer.rfind(sse.END)
+        if last >= 0:
+            events = bytes(self._buffer[: last + len(sse.END)])
+            del self._buffer[: len(events)]
+            events, failure = self._until_failure(events)
+            for batch in sse.batches(events, _BATCH_BYTES):
+                outputs += _present(stream, batch)
+            if failure:
+                raise failure
+            if self._awaited and self._awaited.search(events):
+                self._awaited = None
+        if self.overflowed:
+            raise WorkerError(
+                "stream_backlog",
+                f"Over {self._bound // 1_000_000} MB of this stream waited for the platform.",
+                "Send the job again; fewer choices or logprobs make a lighter stream.",
+                Blame.HOST,
+            )
+        if self._ended and (self._awaited or self._buffer.strip()):
+            raise engine_errors.cut_short()
+
+    def _until_failure(self, events: bytes) -> tuple[bytes, WorkerError | None]:
+        """vLLM reports a failure under status 200, and then ends the stream as if all were well."""
+        places = [place for mark in _FAILURES if (place := events.find(mark)) >= 0]
+        if not places:
+            return events, None
+        sound, end, _ = events[: min(places)].rpartition(sse.END)
+        sound += end
+        event = events[len(sound) :].partition(sse.END)[0]
+        if _ABORTED in event:
+            return sound, engine_errors.cut_short()
+        return sound, engine_errors.from_reply(200, sse.data_of(event), self._context)
+
+
+def _present(stream: TokenStream | EventStream, batch: bytes) -> list[Output]:
+    try:
+        output = stream.present(batch)
+    except (msgspec.DecodeError, ValueError, IndexError):
+        raise engine_errors.cut_short() from None
+    if output is None:
+        return []
+    if len(batch) <= _BATCH_BYTES or limits.fits_chunk(output):
+        return [output]
+    if not isinstance(output, str):
+        raise limits.result_too_large("One event of the stream", limits.MAX_CHUNK_BYTES)
+    # Readers join the strings, so one huge event can still arrive, in slices.
+    return [output[at : at + _SLICE_CHARACTERS] for at in range(0, len(output), _SLICE_CHARACTERS)]

@@ -1,0 +1,36 @@
+"""Wording for a job that is refused."""
+
+import difflib
+import json
+from collections.abc import Iterable
+
+from vllm_worker.errors import Blame, WorkerError
+
+_QUOTED_CHARACTERS = 80
+
+
+def refuse(code: str, message: str, hint: str) -> WorkerError:
+    return WorkerError(code, message, hint, Blame.REQUEST)
+
+
+def invalid(message: str, hint: str) -> WorkerError:
+    return refuse("invalid_request", message, hint)
+
+
+def quote(text: str) -> str:
+    """A caller's text, made short and printable."""
+    if len(text) > _QUOTED_CHARACTERS:
+        text = text[:_QUOTED_CHARACTERS] + "..."
+    return json.dumps(text)
+
+
+def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    matches = difflib.get_close_matches(name[:_QUOTED_CHARACTERS].lower(), list(known), 1, cutoff)
+    return matches[0] if matches else None
+
+
+def unknown_field(name: str, known: Iterable[str]) -> WorkerError:
+    names = sorted(known)
+    match = nearest(name, names)
+    hint = f'Did you mean "{match}"?' if match else f"Use one of: {', '.join(names)}."
+    return refuse("unknown_field", f"{quote(name)} is not a field or sampling parameter.", hint)

@@ -1,0 +1,48 @@
+"""The one kind of request that every job shape becomes."""
+
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+Json = dict[str, Any]
+Output = Json | list[Any] | str
+
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+MESSAGES = "/v1/messages"
+RESPONSES = "/v1/responses"
+
+
+class RequestFacts(Protocol):
+    """What the parser must know of the installed vLLM."""
+
+    @property
+    def sampling_params(self) -> Set[str]: ...
+
+    @property
+    def request_fields(self) -> Mapping[str, Mapping[str, Set[str]]]: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobContext:
+    served_model: str
+    routes: Mapping[str, frozenset[str]]  # path template -> methods
+    facts: RequestFacts
+    native_stream_format: Literal["tokens", "sse"] = "tokens"
+    raw_openai_output: bool = True
+    allowed_routes: tuple[str, ...] = ()
+    has_chat_template: bool = True
+    other_models: tuple[str, ...] = ()  # further served names and LoRA adapters
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    method: str
+    path: str
+    route: str  # the path's template: it holds nothing of the caller's, so it is safe to log
+    query: str = ""
+    body: bytes = field(default=b"", repr=False)
+    native: bool = False
+    prompts: int = 1
+    choices_per_prompt: int = 1
+    hide_usage: bool = False  # usage was asked for by us, for the log, and not by the caller

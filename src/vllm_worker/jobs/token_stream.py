@@ -1,0 +1,126 @@
+"""A native stream: OpenAI chunks in, the `tokens` shape out."""
+
+from typing import Any
+
+import msgspec
+
+from vllm_worker.errors import WorkerError
+from vllm_worker.jobs import sse
+from vllm_worker.jobs.request import Json, Output, Request
+from vllm_worker.jobs.whole_reply import Usage
+
+
+# This runs once per token, so only the fields that are used get decoded.
+class _Delta(msgspec.Struct, gc=False):
+    content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[Any] | None = None
+
+
+class _Choice(msgspec.Struct, gc=False):
+    index: int = 0
+    text: str | None = None
+    delta: _Delta | None = None
+    finish_reason: str | None = None
+    logprobs: Json | None = None
+    token_ids: list[int] | None = None
+
+
+class _Usage(msgspec.Struct, gc=False):
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class _Chunk(msgspec.Struct, gc=False):
+    choices: list[_Choice]
+    usage: _Usage | None = None
+
+
+_decode = msgspec.json.Decoder(_Chunk).decode
+
+
+def extend(choice: Json, name: str, more: Any) -> None:
+    """Append to a choice's text, list, or table of lists (as logprobs are)."""
+    if isinstance(more, dict):
+        table = choice.setdefault(name, {})
+        for column, values in more.items():
+            if values is not None:
+                extend(table, column, values)
+    elif isinstance(more, list):
+        choice.setdefault(name, []).extend(more)
+    else:
+        choice[name] = choice.get(name, "") + more
+
+
+class TokenStream:
+    def __init__(self, request: Request) -> None:
+        self._choices_per_prompt = request.choices_per_prompt
+        self._count = request.prompts * request.choices_per_prompt
+        # vLLM counts for each choice by itself until its last chunk, which has the totals.
+        self._prompt_tokens = [0] * request.prompts
+        self._output_tokens = [0] * self._count
+        self._finish_reasons: list[str | None] = [None] * self._count
+        self._totals: Usage | None = None
+        self._reported: Usage | None = None
+
+    @property
+    def usage(self) -> Usage:
+        return self._totals or (sum(self._prompt_tokens), sum(self._output_tokens))
+
+    def present(self, events: bytes) -> Output | None:
+        choices = self._empty_choices()
+        has_news = False
+        for event in events.split(sse.END):
+            if not event.startswith(b"data: {"):
+                continue
+            chunk = _decode(event[6:])
+            usage = chunk.usage
+            for choice in chunk.choices:
+                has_news |= self._add(choice, choices[choice.index])
+                if usage is not None:
+                    prompt = choice.index // self._choices_per_prompt
+                    self._prompt_tokens[prompt] = usage.prompt_tokens
+                    self._output_tokens[choice.index] = usage.completion_tokens
+            if usage is not None and not chunk.choices:
+                self._totals = (usage.prompt_tokens, usage.completion_tokens)
+                has_news |= self._totals != self._reported
+        return self._output(choices) if has_news else None
+
+    def error_output(self, error: WorkerError) -> Output:
+        choices = self._empty_choices()
+        for choice in choices:
+            choice["finish_reason"] = choice["finish_reason"] or "error"
+        # Not "error": the SDK would take that output for the job's end and never stream it.
+        return self._output(choices) | {"failure": error.to_dict()}
+
+    def _add(self, choice: _Choice, merged: Json) -> bool:
+        has_news = False
+        text = choice.text
+        if (delta := choice.delta) is not None:
+            text = delta.content
+            if delta.reasoning:
+                extend(merged, "reasoning", delta.reasoning)
+                has_news = True
+            if delta.tool_calls:
+                extend(merged, "tool_calls", delta.tool_calls)
+                has_news = True
+        if text:
+            merged["tokens"].append(text)
+            has_news = True
+        if choice.logprobs:
+            extend(merged, "logprobs", choice.logprobs)
+            has_news = True
+        if choice.token_ids:
+            extend(merged, "token_ids", choice.token_ids)
+            has_news = True
+        if choice.finish_reason:
+            merged["finish_reason"] = self._finish_reasons[choice.index] = choice.finish_reason
+            has_news = True
+        return has_news
+
+    def _empty_choices(self) -> list[Json]:
+        return [{"tokens": [], "finish_reason": reason} for reason in self._finish_reasons]
+
+    def _output(self, choices: list[Json]) -> Json:
+        self._reported = usage = self.usage
+        return {"choices": choices, "usage": {"input": usage[0], "output": usage[1]}}

@@ -1,0 +1,56 @@
+"""A reply that is not streamed, as the job's one output."""
+
+from typing import Any
+
+import msgspec
+
+from vllm_worker.jobs import engine_errors
+from vllm_worker.jobs.refusals import refuse
+from vllm_worker.jobs.request import JobContext, Json, Output, Request
+
+Usage = tuple[int, int]
+
+
+def whole_output(body: bytes, content_type: str, request: Request, context: JobContext) -> Output:
+    if content_type.startswith("text/"):
+        return body.decode(errors="replace")
+    if not body and request.method == "GET":
+        return {"status": "ok"}  # /health and /ping answer with a status alone
+    if body and "json" not in content_type:
+        raise refuse(
+            "unsupported_field",
+            "The reply is binary, and a job's output must be JSON.",
+            'Set "encoding_format" to "float" or "base64".',
+        )
+    try:
+        reply = msgspec.json.decode(body) if body or "json" in content_type else {"status": "ok"}
+    except (ValueError, msgspec.DecodeError):
+        raise engine_errors.cut_short() from None
+    if not isinstance(reply, dict):
+        return {"result": reply}
+    if reply.get("error"):
+        raise engine_errors.from_reply(200, body, context)
+    if any(choice.get("finish_reason") == "abort" for choice in reply.get("choices", ())):
+        raise engine_errors.cut_short()
+    if request.native:
+        _add_native_keys(reply)
+    return reply
+
+
+def _add_native_keys(reply: Json) -> None:
+    for choice in reply.get("choices", ()):
+        text = choice["message"].get("content") if "message" in choice else choice.get("text")
+        choice["tokens"] = [text or ""]
+    if usage := read_usage(reply):
+        reply["usage"]["input"], reply["usage"]["output"] = usage
+
+
+def read_usage(reply: Any) -> Usage | None:
+    """Token counts, in OpenAI's spelling or that of the Responses and Anthropic APIs."""
+    usage = reply.get("usage") if isinstance(reply, dict) else None
+    if not isinstance(usage, dict):
+        return None
+    return (
+        usage.get("prompt_tokens") or usage.get("input_tokens") or 0,
+        usage.get("completion_tokens") or usage.get("output_tokens") or 0,
+    )
