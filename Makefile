@@ -1,0 +1,38 @@
+# The Python that .venv is made from (3.11 to 3.14).
+PYTHON ?= python3
+# Which build of vLLM to install: cpu, gpu, or auto (gpu if nvidia-smi lists one).
+ENGINE ?= auto
+BIN := .venv/bin
+
+.PHONY: run test lint bench soak check-vllm lock setup venv
+
+run: setup
+	$(BIN)/python handler.py --test_input $(ARGS)
+
+test: setup
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: venv
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: setup
+	$(BIN)/python -m benchmarks.run $(ARGS)
+
+soak: setup
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+check-vllm: venv
+	PATH="$(CURDIR)/.venv-uv/bin:$$PATH" $(BIN)/python builder/check_vllm.py $(ARGS)
+
+lock:
+	$(PYTHON) -m builder.lock $(ARGS)
+
+setup: venv
+	@$(BIN)/python -m vllm_worker.facts
+	@$(BIN)/python -m vllm_worker.engine.prepare
+
+venv:
+	@$(PYTHON) -m builder.environment $(ENGINE)
