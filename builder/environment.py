@@ -80,7 +80,9 @@ def set_up(engine: str) -> None:
     if python.exists() and _is_stamped(VENV, digest):
         return
     _check_machine()
-    print(f"Installing {lock.relative_to(ROOT)} into .venv (several GB, the first time).", flush=True)
+    print(
+        f"Installing {lock.relative_to(ROOT)} into .venv (several GB, the first time).", flush=True
+    )
     uv = pinned_uv()
     if not python.exists() or str(VENV) not in (VENV / "bin" / "activate").read_text():
         run(uv, "venv", "--quiet", "--clear", "--python", sys.executable, VENV)
