@@ -1,0 +1,43 @@
+"""Reading request bodies within the platform's size limits, and refusing in JSON."""
+
+import json
+import math
+from typing import Any, NoReturn
+
+from aiohttp import web
+
+MB = 1024 * 1024
+RUN_LIMIT = 10 * MB
+RUNSYNC_LIMIT = 20 * MB
+CHUNK_LIMIT = 1 * MB
+RESULT_LIMIT = 20 * MB
+
+
+def refusal(message: str, kind: type[web.HTTPError] = web.HTTPBadRequest) -> web.HTTPError:
+    return kind(text=json.dumps({"error": message}), content_type="application/json")
+
+
+async def read_object(request: web.Request, limit: int) -> dict[str, Any]:
+    try:
+        body = json.loads(await request.clone(client_max_size=limit).read(), parse_constant=_reject)
+    except web.HTTPRequestEntityTooLarge:
+        raise refusal(f"the body is over this route's limit of {limit // MB} MB") from None
+    except (ValueError, RecursionError) as error:
+        raise refusal(f"the body is not valid JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise refusal("the body must be a JSON object")
+    return body
+
+
+def seconds_from_ms(value: object, name: str) -> float:
+    if isinstance(value, int | float | str) and not isinstance(value, bool):
+        try:
+            if 0 <= (milliseconds := float(value)) < math.inf:
+                return milliseconds / 1000
+        except (ValueError, OverflowError):
+            pass
+    raise refusal(f"{name} must be a number of milliseconds, 0 or more")
+
+
+def _reject(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not a JSON value")

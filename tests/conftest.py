@@ -1,0 +1,23 @@
+from collections.abc import Iterator
+
+import pytest
+
+from tests.harness import Endpoint
+
+
+@pytest.fixture(scope="session")
+def endpoint() -> Iterator[Endpoint]:
+    """One real worker, shared by every test that leaves it as it found it."""
+    with Endpoint(ENABLE_AUTO_TOOL_CHOICE="true", TOOL_CALL_PARSER="hermes") as running:
+        yield running.wait_ready()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    def shares_the_worker(item: pytest.Item) -> bool:
+        return "endpoint" in getattr(item, "fixturenames", ())
+
+    for item in filter(shares_the_worker, items):
+        item.add_marker(pytest.mark.engine)
+    # The shared worker lives to the end of the run. Starting it last keeps to one engine at a time.
+    items.sort(key=shares_the_worker)
