@@ -1,0 +1,174 @@
+"""Print, as JSON, what the installed vLLM accepts. `facts.py` runs this and keeps the answer."""
+
+import argparse
+import dataclasses
+import importlib
+import json
+import os
+import sys
+import typing
+from collections.abc import Iterator
+from enum import Enum
+from typing import Any
+
+from vllm_worker.facts import FORMAT, Flag, Kind
+
+_REQUEST_MODELS = {
+    "/v1/completions": ("openai.completion", "CompletionRequest"),
+    "/v1/chat/completions": ("openai.chat_completion", "ChatCompletionRequest"),
+    "/v1/responses": ("openai.responses", "ResponsesRequest"),
+    "/v1/messages": ("anthropic", "AnthropicMessagesRequest"),
+}
+_BOUNDS = {"ge": "minimum", "gt": "above", "le": "maximum", "lt": "below"}
+_JSON_TYPES = {"string", "integer", "number", "boolean", "array", "object", "null"}
+# Its choices are those of the device at hand, and facts are made without one.
+_DEVICE_DEPENDENT = {"mm_processor_device"}
+
+
+def describe() -> dict[str, Any]:
+    import vllm
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+    from vllm import envs
+    from vllm.model_executor.models.registry import ModelRegistry
+    from vllm.sampling_params import SamplingParams
+    from vllm.transformers_utils.chat_templates.registry import CHAT_TEMPLATES_DIR
+
+    return {
+        "format": FORMAT,
+        "vllm_version": vllm.__version__,
+        "flags": [dataclasses.asdict(flag) for flag in _flags(make_parser())],
+        "sampling_params": [n for n in SamplingParams.__struct_fields__ if not n.startswith("_")],
+        "request_fields": {route: _fields(*model) for route, model in _REQUEST_MODELS.items()},
+        "architectures": sorted(ModelRegistry.get_supported_archs()),
+        "model_types": sorted(CONFIG_MAPPING_NAMES),
+        "variables": sorted(envs.environment_variables),
+        "chat_templates": sorted(path.name for path in CHAT_TEMPLATES_DIR.glob("*.jinja")),
+    }
+
+
+def make_parser() -> argparse.ArgumentParser:
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    try:
+        from vllm.entrypoints.common.cli_args import make_arg_parser
+    except ModuleNotFoundError:  # before 0.35
+        from vllm.entrypoints.launchers.cli_args import make_arg_parser
+    parser: argparse.ArgumentParser = make_arg_parser(FlexibleArgumentParser())
+    return parser
+
+
+def _flags(parser: argparse.ArgumentParser) -> Iterator[Flag]:
+    import vllm.config
+
+    registered = _registered_names()
+    for group in parser._action_groups:
+        # vLLM titles each group after the config class that holds its limits.
+        config = getattr(vllm.config, group.title or "", None)
+        for action in group._group_actions:
+            if action.option_strings and action.dest != "help":
+                field = getattr(config, "__pydantic_fields__", {}).get(action.dest)
+                yield _flag(action, field, registered.get(action.dest, []))
+
+
+def _registered_names() -> dict[str, list[str]]:
+    from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
+    from vllm.model_executor.model_loader import LoadFormats
+    from vllm.reasoning import ReasoningParserManager
+    from vllm.tool_parsers import ToolParserManager
+
+    return {
+        "tool_call_parser": ToolParserManager.list_registered(),
+        "reasoning_parser": ReasoningParserManager.list_registered(),
+        "quantization": list(QUANTIZATION_METHODS),
+        "load_format": list(typing.get_args(LoadFormats)),
+    }
+
+
+def _flag(action: argparse.Action, field: Any, registered: list[str]) -> Flag:
+    options = sorted(action.option_strings, key=lambda option: not option.startswith("--"))
+    choices = [str(choice) for choice in action.choices or () if choice is not None]
+    # A list in the metavar means "these, or any other string".
+    suggested = registered or (action.metavar if isinstance(action.metavar, list) else [])
+    bounds: dict[str, Any] = {
+        name: getattr(limit, key)
+        for limit in getattr(field, "metadata", ())
+        for key, name in _BOUNDS.items()
+        if hasattr(limit, key)
+    }
+    kind = _kind(action)
+    many = action.nargs in ("+", "*")
+    return Flag(
+        name=options[0].removeprefix("--").replace("-", "_"),
+        kind=kind,
+        options=tuple(options),
+        default=_plain(action.default),
+        words="repeated" if type(action) is argparse._AppendAction else "many" if many else "one",
+        choices=tuple(choices or map(str, suggested)),
+        open_choices=not choices or action.dest in _DEVICE_DEPENDENT,
+        keys=_keys(field) if kind == "json" else (),
+        **bounds,
+    )
+
+
+def _kind(action: argparse.Action) -> Kind:
+    """vLLM wraps its converters in closures, so only trying them tells what they take."""
+    if action.nargs == 0:
+        return "bool"
+
+    def converted(text: str) -> Any:
+        try:
+            return action.type(text) if callable(action.type) else text
+        except Exception:
+            return None
+
+    number, braces = converted("7"), converted("{}")
+    if number is None:
+        return "json"  # a config class
+    if isinstance(braces, dict):
+        return "json_or_str" if isinstance(number, str) else "json"
+    if isinstance(number, float):
+        return "float"
+    return "int" if isinstance(number, int) else "str"
+
+
+def _keys(field: Any) -> tuple[str, ...]:
+    hint = getattr(field, "annotation", None)
+    classes = [member for member in typing.get_args(hint) or [hint] if member is not type(None)]
+    if len(classes) != 1 or not dataclasses.is_dataclass(classes[0]):
+        return ()
+    if getattr(classes[0], "__pydantic_config__", {}).get("extra") != "forbid":
+        return ()
+    return tuple(classes[0].__dataclass_fields__)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Enum):
+        value = value.value
+    if value is argparse.SUPPRESS or not isinstance(value, bool | int | float | str | list):
+        return None
+    return value
+
+
+def _fields(package: str, name: str) -> dict[str, list[str]]:
+    model = getattr(importlib.import_module(f"vllm.entrypoints.{package}.protocol"), name)
+    schema = model.model_json_schema()
+    definitions = schema.get("$defs", {})
+    return {
+        field: sorted(_json_types(shape, definitions))
+        for field, shape in schema["properties"].items()
+    }
+
+
+def _json_types(shape: dict[str, Any], definitions: dict[str, Any]) -> set[str]:
+    if "$ref" in shape:
+        return _json_types(definitions[shape["$ref"].rpartition("/")[2]], definitions)
+    if members := shape.get("anyOf") or shape.get("oneOf"):
+        return {name for member in members for name in _json_types(member, definitions)}
+    return {shape["type"]} if "type" in shape else _JSON_TYPES
+
+
+if __name__ == "__main__":
+    # vLLM logs to stdout, which must carry the answer alone.
+    with os.fdopen(os.dup(sys.stdout.fileno()), "w") as answer:
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+        json.dump(describe(), answer)

@@ -1,0 +1,34 @@
+"""Typed flags, back to the words that vLLM's parser takes."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from vllm_worker.facts import Facts
+
+
+def to_argv(flags: Mapping[str, Any], facts: Facts) -> list[str]:
+    """A value of None leaves its flag out."""
+    argv = []
+    for name, value in flags.items():
+        if value is None:
+            continue
+        flag = facts.flags[name]
+        option = flag.options[0]
+        if flag.kind == "bool":
+            spelled = option if value else f"--no-{option[2:]}"
+            argv += [spelled] if spelled in flag.options else []
+        elif flag.words == "one":
+            # Joined, so that a value that starts with a dash is still a value.
+            argv.append(f"{option}={_word(value)}")
+        else:
+            words = [_word(item) for item in (value if isinstance(value, list) else [value])]
+            if flag.words == "repeated":
+                argv += [f"{option}={word}" for word in words]
+            elif words:
+                argv += [option, *words]
+    return argv
+
+
+def _word(value: object) -> str:
+    return json.dumps(value) if isinstance(value, dict | list) else str(value)

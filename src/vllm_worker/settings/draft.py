@@ -1,0 +1,85 @@
+"""Settings while they are gathered: values, where each came from, and what is wrong."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from vllm_worker.facts import Facts, Flag
+from vllm_worker.logs import is_secret
+from vllm_worker.settings.lora import parse_lora_modules
+from vllm_worker.settings.values import BadValue, convert
+
+_LONGEST_SHOWN = 80
+# vLLM reads "any string" here, but without a plugin it refuses all but its own, and late.
+_PLUGIN_FLAGS = {
+    "tool_call_parser": "tool_parser_plugin",
+    "reasoning_parser": "reasoning_parser_plugin",
+}
+
+
+def shorten(text: str, longest: int = _LONGEST_SHOWN) -> str:
+    return text if len(text) <= longest else f"{text[:longest]}... ({len(text)} characters)"
+
+
+class Draft:
+    def __init__(self, facts: Facts) -> None:
+        self.facts = facts
+        self.flags: dict[str, Any] = {}
+        self.sources: dict[str, str] = {}
+        self.faults: list[str] = []
+        self.warnings: list[str] = []
+
+    @contextmanager
+    def checking(self, source: str, value: object) -> Iterator[None]:
+        """Record a bad value and go on, so that one start reports every fault."""
+        try:
+            yield
+        except BadValue as error:
+            self.faults.append(describe_fault(source, value, error))
+
+    def read(self, shape: Flag, value: object, source: str) -> Any:
+        with self.checking(source, value):
+            if shape.name == "lora_modules":
+                return parse_lora_modules(value)
+            return convert(shape, value)
+        return None
+
+    def give(self, name: str, value: object, source: str) -> None:
+        """Take a flag as the user gave it, over any earlier value."""
+        typed = self.read(self.facts.flags[name], value, source)
+        if typed is not None:
+            self.put(name, typed, source)
+
+    def put(self, name: str, value: Any, source: str) -> None:
+        self.flags[name] = value
+        self.sources[name] = source
+
+    def add_key(self, name: str, key: str, value: Any, source: str) -> None:
+        """Add to a JSON flag, whose own keys win."""
+        current = self.flags.get(name, {})
+        if key not in current:
+            sources = filter(None, (self.sources.get(name), source))
+            self.put(name, {**current, key: value}, ", ".join(sources))
+        elif current[key] != value:
+            self.warnings.append(f"{source} is ignored, because {name.upper()} sets {key}.")
+
+    def refine(self, name: str, refine: Callable[[Any], Any]) -> None:
+        if name in self.flags:
+            with self.checking(self.sources[name], self.flags[name]):
+                self.flags[name] = refine(self.flags[name])
+
+    def check_parser_names(self) -> None:
+        for name, plugin in _PLUGIN_FLAGS.items():
+            if name in self.flags and plugin not in self.flags:
+                closed = dataclasses.replace(self.facts.flags[name], open_choices=False)
+                self.read(closed, self.flags[name], self.sources[name])
+
+
+def describe_fault(source: str, value: object, error: BadValue) -> str:
+    # Only plain words are quoted back: JSON, URLs and secrets may hold credentials.
+    plain = isinstance(value, str | int | float) and not any(c in str(value) for c in "{@?")
+    if not plain or is_secret(source.split()[0].replace("-", "_")):
+        return f"{source} {error}."
+    name, _, place = source.partition(" ")
+    return f"{name}={shorten(repr(value))} {place}".rstrip() + f" {error}."

@@ -1,0 +1,146 @@
+"""Variables of older worker-vllm releases, which templates and the console still send."""
+
+from collections.abc import Mapping
+
+from vllm_worker.facts import Flag
+from vllm_worker.settings.draft import Draft
+from vllm_worker.settings.values import clean
+
+_COUNT = Flag("count", "int", minimum=1)
+_TEXT = Flag("text", "str")
+
+_SPECULATIVE_KEYS = {
+    "SPECULATIVE_METHOD": "method",
+    "SPECULATIVE_MODEL": "model",
+    "NUM_SPECULATIVE_TOKENS": "num_speculative_tokens",
+    "SPECULATIVE_DRAFT_TENSOR_PARALLEL_SIZE": "draft_tensor_parallel_size",
+    "SPECULATIVE_MAX_MODEL_LEN": "max_model_len",
+    "NGRAM_PROMPT_LOOKUP_MIN": "prompt_lookup_min",
+    "NGRAM_PROMPT_LOOKUP_MAX": "prompt_lookup_max",
+}
+# vLLM's own shorthands, folded in so that the store finds every draft model in one place.
+_SHORTHANDS = {
+    "spec_method": "method",
+    "spec_model": "model",
+    "spec_tokens": "num_speculative_tokens",
+}
+_ROPE_SHAPES = {"ROPE_SCALING": Flag("rope", "json"), "ROPE_THETA": Flag("rope", "float", above=0)}
+_RENAMED = {
+    "VLLM_ATTENTION_BACKEND": "attention_backend",
+    "OVERRIDE_POOLER_CONFIG": "pooler_config",
+    "CUDA_GRAPH_SIZES": "cudagraph_capture_sizes",
+}
+_TASKS = {
+    "generate": {"runner": "generate"},
+    "transcription": {"runner": "generate"},
+    "embed": {"runner": "pooling", "convert": "embed"},
+    "embedding": {"runner": "pooling", "convert": "embed"},
+    "classify": {"runner": "pooling", "convert": "classify"},
+    "score": {"runner": "pooling"},
+    "reward": {"runner": "pooling"},
+}
+
+# Old variable -> what it becomes.
+TRANSLATED = {
+    **{name: f"{key} in SPECULATIVE_CONFIG" for name, key in _SPECULATIVE_KEYS.items()},
+    **{name: f"{name.lower()} in HF_OVERRIDES" for name in _ROPE_SHAPES},
+    **{name: flag.upper() for name, flag in _RENAMED.items()},
+    "TASK": "RUNNER and CONVERT",
+}
+
+# Advice -> the old variables that have no effect any more.
+IGNORED_GROUPS = {
+    "Streams need no tuning: the first token is sent at once, the rest as fast as it can be.": (
+        "DEFAULT_BATCH_SIZE DEFAULT_MIN_BATCH_SIZE MIN_BATCH_SIZE "
+        "DEFAULT_BATCH_SIZE_GROWTH_FACTOR BATCH_SIZE_GROWTH_FACTOR"
+    ),
+    "Requests are logged only with ENABLE_LOG_REQUESTS=true.": (
+        "DISABLE_LOG_REQUESTS DISABLE_LOGGING_REQUEST"
+    ),
+    "vLLM picks a backend for each request; STRUCTURED_OUTPUTS_CONFIG overrides that.": (
+        "GUIDED_DECODING_BACKEND GUIDED_DECODING_DISABLE_FALLBACK "
+        "GUIDED_DECODING_DISABLE_ANY_WHITESPACE GUIDED_DECODING_DISABLE_ADDITIONAL_PROPERTIES"
+    ),
+    "Ray is chosen with DISTRIBUTED_EXECUTOR_BACKEND=ray.": "WORKER_USE_RAY",
+    "These are keys of EPLB_CONFIG now.": (
+        "EPLB_LOG_BALANCEDNESS EPLB_STEP_INTERVAL EPLB_WINDOW_SIZE NUM_REDUNDANT_EXPERTS"
+    ),
+    "vLLM no longer has such options.": (
+        "CALCULATE_KV_SCALES DEVICE DISABLE_FRONTEND_MULTIPROCESSING "
+        "DISABLE_LOGPROBS_DURING_SPEC_DECODING DISABLE_MM_PREPROCESSOR_CACHE ENABLE_LORA_BIAS "
+        "ENABLE_MULTIMODAL_ENCODER_DATA_PARALLEL ENABLE_PROMPT_ADAPTER ENABLE_REASONING "
+        "LOGITS_PROCESSOR_PATTERN LONG_LORA_SCALING_FACTORS LORA_EXTRA_VOCAB_SIZE "
+        "MAX_CONTEXT_LEN_TO_CAPTURE MAX_LONG_PARTIAL_PREFILLS MAX_NUM_PARTIAL_PREFILLS "
+        "MAX_PROMPT_ADAPTERS MAX_PROMPT_ADAPTER_TOKEN MAX_SEQ_LEN_TO_CAPTURE NUM_LOOKAHEAD_SLOTS "
+        "OVERRIDE_ATTENTION_DTYPE PREEMPTION_CHECK_PERIOD PREEMPTION_CPU_CAPACITY PREEMPTION_MODE "
+        "QLORA_ADAPTER_NAME_OR_PATH QUANTIZATION_PARAM_PATH SCHEDULER_DELAY_FACTOR "
+        "SPECULATIVE_DISABLE_BY_BATCH_SIZE SPEC_DECODING_ACCEPTANCE_METHOD SWAP_SPACE "
+        "TOKENIZER_POOL_EXTRA_CONFIG TOKENIZER_POOL_SIZE TOKENIZER_POOL_TYPE "
+        "TYPICAL_ACCEPTANCE_SAMPLER_POSTERIOR_ALPHA TYPICAL_ACCEPTANCE_SAMPLER_POSTERIOR_THRESHOLD "
+        "USE_V2_BLOCK_MANAGER"
+    ),
+    # Still flags of the oldest supported vLLM, where they work as such.
+    "Newer vLLM releases have dropped these.": (
+        "DISABLE_CASCADE_ATTN LOG_CONFIG_FILE MAX_PARALLEL_LOADING_WORKERS"
+    ),
+}
+IGNORED = frozenset(name for names in IGNORED_GROUPS.values() for name in names.split())
+
+
+def apply_renamed(draft: Draft, given: Mapping[str, str]) -> None:
+    """Runs before the current names are read, so that those win."""
+    for name, flag in _RENAMED.items():
+        if name in given and flag in draft.facts.flags:
+            draft.give(flag, given[name], name)
+    task = clean(given.get("TASK", "auto")).lower()
+    for flag, value in _TASKS.get(task, {}).items():
+        draft.give(flag, value, "TASK")
+    if task not in (*_TASKS, "auto"):
+        # Too common a name to stop a worker for.
+        draft.warnings.append(f"TASK is ignored: it is not one of {', '.join(_TASKS)}.")
+
+
+def apply_folded(draft: Draft, given: Mapping[str, str]) -> None:
+    """Fold single variables into the JSON flags that replaced them."""
+    for name, shape in _ROPE_SHAPES.items():
+        if (value := draft.read(shape, given.get(name), name)) is not None:
+            draft.add_key("hf_overrides", name.lower(), value, name)
+    for flag, key in _SHORTHANDS.items():
+        if flag in draft.flags:
+            value, source = draft.flags.pop(flag), draft.sources.pop(flag)
+            draft.add_key("speculative_config", key, value, source)
+    _fold_speculation(draft, given)
+
+
+def warn_of_ignored(draft: Draft, given: Mapping[str, str]) -> None:
+    for advice, names in IGNORED_GROUPS.items():
+        present = [n for n in names.split() if n in given and n.lower() not in draft.facts.flags]
+        if present:
+            draft.warnings.append(f"Ignored: {', '.join(present)}. {advice}")
+
+
+def _fold_speculation(draft: Draft, given: Mapping[str, str]) -> None:
+    shapes = {"method": draft.facts.flags.get("spec_method", _TEXT), "model": _TEXT}
+    values = {
+        name: value
+        for name, key in _SPECULATIVE_KEYS.items()
+        if (value := draft.read(shapes.get(key, _COUNT), given.get(name), name)) is not None
+    }
+    if not values:
+        return
+    names = ", ".join(values)
+    if "speculative_config" in draft.flags:
+        draft.warnings.append(f"Ignored: {names}. {draft.sources['speculative_config']} is set.")
+        return
+    config = {_SPECULATIVE_KEYS[name]: value for name, value in values.items()}
+    if config.get("model", "").lower() in ("[ngram]", "ngram"):
+        del config["model"]
+        config.setdefault("method", "ngram")
+    if "model" not in config and config.keys() & {"prompt_lookup_min", "prompt_lookup_max"}:
+        config.setdefault("method", "ngram")
+    if not config.keys() & {"method", "model"}:
+        draft.warnings.append(f"Ignored: {names}. Set SPECULATIVE_METHOD or SPECULATIVE_MODEL.")
+    elif config.get("method") == "ngram" and "num_speculative_tokens" not in config:
+        draft.faults.append(f"{names}: n-gram speculation also needs NUM_SPECULATIVE_TOKENS.")
+    else:
+        draft.put("speculative_config", config, names)

@@ -1,0 +1,213 @@
+"""Gather the sources in order of precedence, then check the whole."""
+
+import ipaddress
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.facts import Facts, default_local_cache_dir, unsupported_version
+from vllm_worker.settings import command_line, legacy, names
+from vllm_worker.settings.chat_template import load_chat_template
+from vllm_worker.settings.draft import Draft, describe_fault
+from vllm_worker.settings.hub_url import split_hub_url
+from vllm_worker.settings.model import OWN_VARIABLES, Settings
+from vllm_worker.settings.values import BadValue, clean, convert, is_blank
+
+DEFAULT_LOCAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_OWN_NAMES = {name for variable in OWN_VARIABLES.values() for name in variable.names.split()}
+_OWN_NAMES |= {names.CONFIG_FILE, names.EXTRA_ARGS}
+# Fields of Settings that vLLM's spelling of flags can set too.
+_ALSO_FLAGS = ("model", "hf_token")
+_NEEDS = {
+    "enable_auto_tool_choice": "tool_call_parser",
+    "enable_log_outputs": "enable_log_requests",
+}
+
+
+def load_settings(environ: Mapping[str, str], facts: Facts) -> Settings:
+    """Raises one WorkerError that lists every fault."""
+    draft = Draft(facts)
+    if notice := unsupported_version(facts.vllm_version):
+        draft.warnings.append(notice)
+    present = {n: value for n, value in environ.items() if not names.is_service_link(n, value)}
+    given = {name: value for name, value in present.items() if not is_blank(value)}
+    on_platform = "RUNPOD_WEBHOOK_GET_JOB" in given or "RUNPOD_ENDPOINT_ID" in given
+
+    options = command_line.split_extra_args(draft, given.get(names.EXTRA_ARGS, ""))
+    paths = [word for option, words in options if option == "--config" for word in words]
+    if path := paths[-1] if paths else clean(given.get(names.CONFIG_FILE, "")):
+        command_line.apply_config_file(draft, path)
+    legacy.apply_renamed(draft, given)
+    _apply_variables(draft, present)
+    own, listener_faults = _read_own(draft, given)
+    command_line.apply_extra_args(draft, [option for option in options if option[0] != "--config"])
+    if draft.flags.get("nnodes", 1) > 1:
+        _apply_multi_node(draft, given)
+    legacy.apply_folded(draft, given)
+
+    legacy.warn_of_ignored(draft, given)
+    _warn_of_unread(draft, given)
+    _settle_model(draft, on_platform)
+    _check_flags(draft)
+    if draft.faults:
+        raise _invalid(draft.faults)
+
+    own.update({name: draft.flags.pop(name) for name in _ALSO_FLAGS if name in draft.flags})
+    own.setdefault("local_cache_dir", default_local_cache_dir(given))
+    if on_platform or "KUBERNETES_SERVICE_HOST" in environ:
+        own.setdefault("host", "0.0.0.0")
+    consumed = _OWN_NAMES | (legacy.TRANSLATED.keys() - facts.variables)
+    return Settings(
+        **own,
+        flags=draft.flags,
+        on_platform=on_platform,
+        engine_env_removals=names.engine_env_removals(environ, consumed),
+        sources=draft.sources,
+        warnings=tuple(dict.fromkeys(draft.warnings)),
+        listener_faults=tuple(listener_faults),
+    )
+
+
+def check_listener(settings: Settings) -> None:
+    """Raise for a bad HOST, PORT, PORT_HEALTH or API_KEY, which only a listener minds."""
+    if settings.listener_faults:
+        raise _invalid(list(settings.listener_faults))
+
+
+def _invalid(faults: list[str]) -> WorkerError:
+    return WorkerError(
+        "invalid_settings",
+        "\n".join(dict.fromkeys(faults)),
+        "Correct these in the endpoint's environment variables; docs/configuration.md lists them.",
+        Blame.DEPLOYMENT,
+    )
+
+
+def _apply_variables(draft: Draft, present: Mapping[str, str]) -> None:
+    for variable, name in names.flag_variables(draft.facts).items():
+        if variable not in present or name in names.MULTI_NODE_FLAGS:
+            continue
+        faults = len(draft.faults)
+        draft.give(name, present[variable], variable)
+        if variable == "LOG_LEVEL" and len(draft.faults) > faults:
+            # Many programs read this name, each with levels of its own.
+            draft.warnings.append(f"{draft.faults.pop()} It is ignored.")
+    for alias, name in names.ALIASES.items():
+        earlier, source = draft.flags.get(name), draft.sources.get(name)
+        draft.give(name, present.get(alias), alias)
+        if source == name.upper() and draft.flags[name] != earlier:
+            draft.warnings.append(f"{source} is ignored, because {alias} is set.")
+
+
+def _apply_multi_node(draft: Draft, given: Mapping[str, str]) -> None:
+    for name in names.MULTI_NODE_FLAGS:
+        if not draft.sources.get(name, "").endswith(names.EXTRA_ARGS):
+            draft.give(name, given.get(name.upper()), name.upper())
+
+
+def _read_own(draft: Draft, given: Mapping[str, str]) -> tuple[dict[str, Any], list[str]]:
+    own: dict[str, Any] = {}
+    listener_faults: list[str] = []
+    for field, variable in OWN_VARIABLES.items():
+        for name in [name for name in variable.names.split() if name in given][:1]:
+            try:
+                value = convert(variable.shape, given[name])
+                if value is not None:
+                    target = draft.flags if field in _ALSO_FLAGS else own
+                    target[field], draft.sources[field] = _refine_own(field, value), name
+            except BadValue as error:
+                faults = listener_faults if variable.listener else draft.faults
+                faults.append(describe_fault(name, given[name], error))
+    return own, listener_faults
+
+
+def _refine_own(field: str, value: Any) -> Any:
+    if field in ("base_path", "local_cache_dir"):
+        return Path(os.path.abspath(os.path.expanduser(value)))
+    if field == "model_origin":
+        return _repo_on_main(value, "MODEL_REVISION")
+    if field == "allowed_routes":
+        return ["/" + route.lstrip("/") for route in value]
+    if field == "api_key":
+        return _token(value)
+    if field == "host" and value != "localhost":
+        try:
+            return str(ipaddress.ip_address(value.strip("[]")))
+        except ValueError:
+            # Some shells and conda set HOST to something else altogether.
+            raise BadValue("must be an IP address, such as 0.0.0.0") from None
+    return value
+
+
+def _token(value: str) -> str:
+    if not value.isascii() or not value.isprintable() or " " in value:
+        raise BadValue("must be one word of ASCII; check that a secret's name was resolved")
+    return value
+
+
+def _repo_on_main(reference: str, instead: str) -> str:
+    repo, revision = split_hub_url(reference)
+    if revision:
+        raise BadValue(f"names a revision; give the id alone, and the revision as {instead}")
+    return repo
+
+
+def _warn_of_unread(draft: Draft, given: Mapping[str, str]) -> None:
+    settable = _OWN_NAMES | {*names.flag_variables(draft.facts), *names.ALIASES, *legacy.TRANSLATED}
+    listener = {name.upper() for name in draft.facts.flags if names.is_listener_flag(name)}
+    for name in sorted((listener - _OWN_NAMES) & given.keys()):
+        draft.warnings.append(f"{name} is ignored: it sets up the listener of `vllm serve`.")
+    known = {*legacy.IGNORED, *draft.facts.variables, *listener}
+    for name, meant in names.near_misses(sorted(given), settable, known):
+        if meant not in given:
+            draft.warnings.append(f"{name} is not a setting. Did you mean {meant}?")
+
+
+def _settle_model(draft: Draft, on_platform: bool) -> None:
+    if "model" not in draft.flags:
+        if on_platform:
+            hints = [w for w in draft.warnings if w.endswith("Did you mean MODEL_NAME?")]
+            fault = f"MODEL_NAME is not set. It takes a Hub id, such as {DEFAULT_LOCAL_MODEL}."
+            draft.faults += [fault, *hints]
+        draft.put("model", DEFAULT_LOCAL_MODEL, "the default for local runs")
+    for name, revision_flag in (("model", "revision"), ("tokenizer", "tokenizer_revision")):
+        if name not in draft.flags:
+            continue
+        with draft.checking(draft.sources[name], draft.flags[name]):
+            draft.flags[name], revision = split_hub_url(draft.flags[name])
+            if revision and draft.flags.get(revision_flag, "main") not in ("main", revision):
+                raise BadValue(f"names another revision than {draft.sources[revision_flag]}")
+            if revision:
+                draft.put(revision_flag, revision, draft.sources[name])
+    if "served_model_name" not in draft.flags:
+        draft.put("served_model_name", [draft.flags["model"]], draft.sources["model"])
+
+
+def _check_flags(draft: Draft) -> None:
+    flags, sources = draft.flags, draft.sources
+    draft.refine("hf_token", _token)
+    draft.refine("chat_template", lambda text: load_chat_template(text, draft.facts.chat_templates))
+    draft.refine("speculative_config", _with_draft_repo)
+    draft.check_parser_names()
+    for name, needed in _NEEDS.items():
+        if flags.get(name) and not flags.get(needed):
+            draft.faults.append(f"{sources[name]} needs {needed.upper()} to be set too.")
+    if flags.get("node_rank", 0) >= flags.get("nnodes", 1):
+        draft.faults.append(f"{sources['node_rank']} must be below NNODES; ranks start at 0.")
+    if "lora_modules" in flags and not flags.get("enable_lora"):
+        if "enable_lora" in flags:  # the console's default
+            draft.warnings.append(f"{sources['lora_modules']} is set, so LoRA is turned on.")
+        draft.put("enable_lora", True, sources["lora_modules"])
+    for adapter in flags.get("lora_modules", ()):
+        if adapter["name"] in flags["served_model_name"]:
+            fault = f"gives an adapter the served model's own name, {adapter['name']}"
+            draft.faults.append(f"{sources['lora_modules']} {fault}.")
+
+
+def _with_draft_repo(config: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(config.get("model"), str):
+        return config
+    return {**config, "model": _repo_on_main(config["model"], "revision in SPECULATIVE_CONFIG")}

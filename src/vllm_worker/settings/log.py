@@ -1,0 +1,57 @@
+"""The effective settings, as the log shows them."""
+
+import json
+import logging
+import re
+from typing import Any
+
+from pydantic import SecretStr
+
+from vllm_worker.logs import is_secret, mask_secrets
+from vllm_worker.settings.draft import shorten
+from vllm_worker.settings.model import OWN_VARIABLES, Settings
+
+logger = logging.getLogger(__name__)
+
+_LONGEST_VALUE = 300
+_URL_QUERY = re.compile(r"(://[^\s?]+\?)\S+")
+
+
+def log_settings(settings: Settings) -> None:
+    own = {
+        variable.names.split()[0]: (getattr(settings, field), settings.sources.get(field))
+        for field, variable in OWN_VARIABLES.items()
+        if not variable.listener or field in settings.sources
+    }
+    flags = {n.upper(): (value, settings.sources.get(n)) for n, value in settings.flags.items()}
+    defaults = []
+    for name, (value, source) in {**own, **flags}.items():
+        if source:
+            origin = "environment" if source == name else source
+            logger.info("setting %s=%s (%s)", name, _shown(name, value), origin)
+        elif value not in (None, ()):
+            defaults.append(f"{name}={_shown(name, value)}")
+    logger.info("defaults: %s", " ".join(defaults))
+    for warning in settings.warnings:
+        logger.warning("%s", warning)
+
+
+def _shown(name: str, value: Any) -> str:
+    if name == "CHAT_TEMPLATE" and "{" in value:
+        return f"<a template of {len(value)} characters>"  # it may hold a system prompt
+    masked = _masked(name, value)
+    is_word = isinstance(masked, str) and masked.isprintable()
+    return shorten(mask_secrets(masked if is_word else json.dumps(masked)), _LONGEST_VALUE)
+
+
+def _masked(name: str, value: Any) -> Any:
+    # JSON flags carry credentials too, such as a loader's s3_secret_access_key.
+    if isinstance(value, SecretStr) or (isinstance(value, str) and is_secret(name)):
+        return "***"
+    if isinstance(value, dict):
+        return {key: _masked(key.replace("-", "_"), item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_masked(name, item) for item in value]
+    if isinstance(value, bool | int | float | None):
+        return value
+    return _URL_QUERY.sub(r"\1***", str(value))  # a signed URL's query is a credential

@@ -1,0 +1,68 @@
+"""`LORA_MODULES` in each form that vLLM or worker-vllm has taken."""
+
+import json
+import re
+from typing import Any
+
+from vllm_worker.settings.hub_url import split_hub_url
+from vllm_worker.settings.values import BadValue, clean, is_blank, nearest, parse_json
+
+_KEYS = ("name", "path", "base_model_name", "is_3d_lora_weight")
+_FORMS = 'name=path, {"name": ..., "path": ...}, or a list of either'
+
+
+def parse_lora_modules(value: object) -> list[dict[str, Any]] | None:
+    adapters = [_adapter(entry) for entry in _entries(value)]
+    names = [adapter["name"] for adapter in adapters]
+    for name in names:
+        if names.count(name) > 1:
+            raise BadValue(f"names two adapters {name}")
+    return adapters or None
+
+
+def _entries(value: object) -> list[dict[str, Any]]:
+    if is_blank(value):
+        return []
+    if isinstance(value, list):
+        return [entry for item in value for entry in _entries(item)]
+    if isinstance(value, dict):
+        if any(key in _KEYS for key in value):
+            return [value]
+        return [{"name": name, "path": path} for name, path in value.items()]
+    if not isinstance(value, str):
+        raise BadValue(f"must be {_FORMS}")
+    text = clean(value)
+    if text.startswith(("{", "[")):
+        return _entries(_json_values(text))
+    # A new pair starts only at `name=`, so a path may hold spaces.
+    pairs = re.split(r"[,\s]+(?=[^=,\s]+=)", re.sub(r"\s*=\s*", "=", text.rstrip(",")))
+    if not all("=" in pair for pair in pairs):
+        raise BadValue(f"must be {_FORMS}")
+    return [dict(zip(("name", "path"), clean(pair).split("=", 1), strict=True)) for pair in pairs]
+
+
+def _json_values(text: str) -> Any:
+    try:
+        return parse_json(text)
+    except BadValue as error:
+        # Several objects in a row, as on vLLM's command line.
+        joined = re.sub(r"\}['\s,]*\{", "},{", text)
+        try:
+            return json.loads(f"[{joined}]")
+        except (ValueError, RecursionError):
+            raise error from None
+
+
+def _adapter(entry: dict[str, Any]) -> dict[str, Any]:
+    for key in entry:
+        if key not in _KEYS:
+            raise BadValue(f"has the unknown key {key}{nearest(str(key), _KEYS)}")
+    adapter = {key: value for key, value in entry.items() if not is_blank(value)}
+    for key in ("name", "path"):
+        if not isinstance(adapter.get(key), str):
+            raise BadValue(f"has an adapter without a {key}; it must be {_FORMS}")
+        adapter[key] = clean(adapter[key])
+    adapter["path"], revision = split_hub_url(adapter["path"])
+    if revision:
+        raise BadValue(f"asks for revision {revision} of an adapter; only main can be loaded")
+    return adapter

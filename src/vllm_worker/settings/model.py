@@ -1,0 +1,165 @@
+"""The settings, and the variables that the worker's own come from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, SecretStr
+
+from vllm_worker.facts import Flag, default_local_cache_dir
+
+_TEXT = Flag("text", "str")
+_LIST = Flag("list", "str", words="many")
+_SWITCH = Flag("switch", "bool")
+_COUNT = Flag("count", "int", minimum=1)
+_SECONDS = Flag("seconds", "float", above=0)
+_PORT = Flag("port", "int", minimum=1, maximum=65535)
+
+
+@dataclass(frozen=True)
+class Variable:
+    """Where a field comes from. docs/configuration.md is generated from these."""
+
+    names: str  # separated by spaces; the first one that is set wins
+    shape: Flag
+    meaning: str
+    default: str = ""  # in words, where the field's default does not tell
+    listener: bool = False  # read by `vllm-worker http` alone
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    model: Annotated[
+        str,
+        Variable(
+            "MODEL_NAME",
+            _TEXT,
+            "A Hub id or URL, a folder, or an `s3://` or `tos://` address.",
+            default="required on RunPod; a small model elsewhere",
+        ),
+    ]
+    hf_token: Annotated[
+        SecretStr | None,
+        Variable("HF_TOKEN HUGGING_FACE_HUB_TOKEN", _TEXT, "For gated and private models."),
+    ] = None
+    base_path: Annotated[
+        Path,
+        Variable("BASE_PATH", _TEXT, "The network volume. Used if it exists, never created."),
+    ] = Path("/runpod-volume")
+    local_cache_dir: Annotated[
+        Path,
+        Variable(
+            "LOCAL_CACHE_DIR",
+            _TEXT,
+            "Local disk: for links and caches, and for downloads that the volume cannot take.",
+            default="`~/.cache/vllm-worker`; the image sets its own",
+        ),
+    ] = Field(default_factory=lambda: default_local_cache_dir({}))
+    model_origin: Annotated[
+        str | None,
+        Variable("MODEL_ORIGIN", _TEXT, "The repo or bucket that completes a model folder."),
+    ] = None
+    model_refresh: Annotated[
+        bool,
+        Variable("MODEL_REFRESH", _SWITCH, "At start, follow a cached branch that has moved."),
+    ] = False
+
+    max_concurrency: Annotated[
+        int, Variable("MAX_CONCURRENCY", _COUNT, "Jobs that one worker runs at once.")
+    ] = 30
+    native_stream_format: Annotated[
+        Literal["tokens", "sse"],
+        Variable(
+            "NATIVE_STREAM_FORMAT",
+            Flag("format", "str", choices=("tokens", "sse")),
+            "What a streamed `prompt` or `messages` job yields.",
+        ),
+    ] = "tokens"
+    raw_openai_output: Annotated[
+        bool,
+        Variable(
+            "RAW_OPENAI_OUTPUT",
+            _SWITCH,
+            "OpenAI routes stream SSE text, as OpenAI clients need. If false, parsed events.",
+        ),
+    ] = True
+    allowed_routes: Annotated[
+        tuple[str, ...],
+        Variable("ALLOWED_ROUTES", _LIST, "More vLLM routes that jobs may call; `*` matches."),
+    ] = ()
+    allow_private_media_urls: Annotated[
+        bool,
+        Variable(
+            "ALLOW_PRIVATE_MEDIA_URLS",
+            _SWITCH,
+            "Let image, audio and video URLs point at private and loopback addresses.",
+        ),
+    ] = False
+
+    startup_timeout: Annotated[
+        float, Variable("VLLM_STARTUP_TIMEOUT", _SECONDS, "Seconds that start-up may take.")
+    ] = 1200
+    request_timeout: Annotated[
+        float | None, Variable("REQUEST_TIMEOUT", _SECONDS, "Seconds that one job may take.")
+    ] = None
+    engine_hang_timeout: Annotated[
+        float,
+        Variable(
+            "ENGINE_HANG_TIMEOUT",
+            _SECONDS,
+            "Seconds without progress on running requests before the engine counts as hung.",
+        ),
+    ] = 300
+    startup_fault_idle_timeout: Annotated[
+        float,
+        Variable(
+            "STARTUP_FAULT_IDLE_TIMEOUT",
+            _SECONDS,
+            "Seconds without a job after which a worker that cannot start exits.",
+        ),
+    ] = 60
+    startup_cache: Annotated[
+        bool,
+        Variable("STARTUP_CACHE", _SWITCH, "Keep vLLM's start-up caches on the volume."),
+    ] = True
+
+    host: Annotated[
+        str,
+        Variable(
+            "HOST",
+            _TEXT,
+            "The IP address to listen on.",
+            default="`0.0.0.0` on RunPod and Kubernetes, else `127.0.0.1`",
+            listener=True,
+        ),
+    ] = "127.0.0.1"
+    port: Annotated[int, Variable("PORT", _PORT, "The port to listen on.", listener=True)] = 80
+    port_health: Annotated[
+        int | None,
+        Variable("PORT_HEALTH", _PORT, "The port for `/ping`.", default="`PORT`", listener=True),
+    ] = None
+    api_key: Annotated[
+        SecretStr | None,
+        Variable("API_KEY VLLM_API_KEY", _TEXT, "The bearer token to require.", listener=True),
+    ] = None
+
+    # The vLLM flags that the user set, by snake_case name, as JSON values.
+    flags: Mapping[str, Any] = Field(default_factory=dict)
+    on_platform: bool = False
+    # Variables that would crash or mislead vLLM; to be deleted before it is imported.
+    engine_env_removals: tuple[str, ...] = ()
+    # Field or flag name -> where its value came from.
+    sources: Mapping[str, str] = Field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+    # Held back, so that a stray PORT cannot stop a worker that listens on nothing.
+    listener_faults: tuple[str, ...] = ()
+
+
+OWN_VARIABLES: dict[str, Variable] = {
+    name: variable
+    for name, field in Settings.model_fields.items()
+    for variable in field.metadata
+    if isinstance(variable, Variable)
+}

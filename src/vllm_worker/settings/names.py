@@ -1,0 +1,102 @@
+"""Which variables stand for which of vLLM's flags, and which only look as if they did."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from difflib import get_close_matches
+
+from vllm_worker.facts import Facts
+from vllm_worker.settings.values import clean, is_blank
+
+# worker-vllm's names. Each wins over the flag's own.
+ALIASES = {
+    "MODEL_REVISION": "revision",
+    "TOKENIZER_NAME": "tokenizer",
+    "OPENAI_SERVED_MODEL_NAME_OVERRIDE": "served_model_name",
+    "CUSTOM_CHAT_TEMPLATE": "chat_template",
+    "OPENAI_RESPONSE_ROLE": "response_role",
+}
+CONFIG_FILE = "VLLM_CONFIG_FILE"
+EXTRA_ARGS = "VLLM_EXTRA_ARGS"
+# Cluster launchers set these on single machines too.
+MULTI_NODE_FLAGS = ("node_rank", "master_addr", "master_port")
+
+_LISTENER_FLAG = re.compile(
+    r"host|port|uds|api_key|root_path|headless|api_server_count|grpc.*|h11_.*|ssl_.*"
+    r"|enable_ssl_refresh|.*uvicorn.*|disable_access_log_for_endpoints|.*_supervisor_.*"
+    r"|data_parallel_multi_port_external_lb"
+)
+# Kubernetes describes each Service to every pod: one named `vllm` sets VLLM_PORT=tcp://...
+_SERVICE_ADDRESS = re.compile(r"(tcp|udp|sctp)://\S+:\d+")
+_SERVICE_NAME = re.compile(r".+_(SERVICE_(HOST|PORT(_\w+)?)|PORT_\d+_(TCP|UDP|SCTP)(_\w+)?)")
+_OTHER_TOOLS = ("RUNPOD_", "NVIDIA_", "NV_", "CUDA_", "NCCL_", "AWS_", "KUBERNETES_")
+_MISTAKEN = {
+    "MODEL": "MODEL_NAME",
+    "MODEL_ID": "MODEL_NAME",
+    "MODEL_PATH": "MODEL_NAME",
+    "HF_MODEL_ID": "MODEL_NAME",
+    "VLLM_MODEL": "MODEL_NAME",
+    "HUGGINGFACE_TOKEN": "HF_TOKEN",
+    "HUGGING_FACE_TOKEN": "HF_TOKEN",
+    "HF_ACCESS_TOKEN": "HF_TOKEN",
+    "HF_API_TOKEN": "HF_TOKEN",
+    "STARTUP_TIMEOUT": "VLLM_STARTUP_TIMEOUT",
+    "EXTRA_ARGS": EXTRA_ARGS,
+}
+
+
+def is_listener_flag(name: str) -> bool:
+    """Whether the flag sets up the socket of `vllm serve`, which is never opened."""
+    return bool(_LISTENER_FLAG.fullmatch(name))
+
+
+def flag_variables(facts: Facts) -> dict[str, str]:
+    """Variable -> flag, for every long spelling of every flag that a variable may set."""
+    return {
+        option.removeprefix("--").replace("-", "_").upper(): name
+        for name, flag in facts.flags.items()
+        if name not in ("model", "config", "hf_token") and not is_listener_flag(name)
+        for option in flag.options
+        if option.startswith("--") and option != f"--no-{flag.options[0][2:]}"
+    }
+
+
+def is_service_link(name: str, value: str) -> bool:
+    is_address = name.endswith("_PORT") and _SERVICE_ADDRESS.fullmatch(value)
+    return bool(is_address or _SERVICE_NAME.fullmatch(name))
+
+
+def engine_env_removals(environ: Mapping[str, str], consumed: Iterable[str]) -> tuple[str, ...]:
+    """Variables that vLLM, torch or the Hub client would read for themselves, and misread."""
+    removals = {name for name in consumed if name.startswith("VLLM_") and name in environ}
+    for name, value in environ.items():
+        # "none" is one of the choices of some of vLLM's own variables.
+        is_junk = (is_blank(value) and clean(value) != "none") or is_service_link(name, value)
+        if is_junk and name.startswith(("VLLM_", "HF_", "HUGGINGFACE_", "MASTER_")):
+            removals.add(name)
+    return tuple(sorted(removals))
+
+
+def near_misses(
+    given: Iterable[str], settable: set[str], known: set[str]
+) -> Iterator[tuple[str, str]]:
+    """Pairs of a variable that nothing reads and the one that was probably meant."""
+    letters = {name: set(name) for name in sorted(settable)}
+    for name in given:
+        if name in settable or name in known or name.startswith(_OTHER_TOOLS):
+            continue
+        spelled = name.strip().lstrip("-").upper().replace("-", "_")
+        exact = [n for n in (spelled, spelled.removeprefix("VLLM_")) if n in settable]
+        if spelled in _MISTAKEN:
+            yield name, _MISTAKEN[spelled]
+        elif exact:
+            yield name, exact[0]
+        else:
+            # Comparing every pair in full would add a tenth of a second to each start.
+            own = set(spelled)
+            alike = [
+                other
+                for other, theirs in letters.items()
+                if abs(len(other) - len(spelled)) <= 3 and len(own ^ theirs) <= 3
+            ]
+            for match in get_close_matches(spelled, alike, n=1, cutoff=0.87):
+                yield name, match
