@@ -4,7 +4,7 @@ PYTHON ?= python3
 ENGINE ?= auto
 BIN := .venv/bin
 
-.PHONY: run test lint bench soak check-vllm lock setup venv
+.PHONY: run test lint bench soak check-vllm docs lock setup venv
 
 run: setup
 	$(BIN)/python handler.py --test_input $(ARGS)
@@ -16,7 +16,7 @@ lint: venv
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 bench: setup
 	$(BIN)/python -m benchmarks.run $(ARGS)
@@ -26,6 +26,9 @@ soak: setup
 
 check-vllm: venv
 	PATH="$(CURDIR)/.venv-uv/bin:$$PATH" $(BIN)/python builder/check_vllm.py $(ARGS)
+
+docs: setup
+	$(BIN)/python -m vllm_worker.settings.reference > docs/configuration.md
 
 lock:
 	$(PYTHON) -m builder.lock $(ARGS)

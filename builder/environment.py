@@ -42,7 +42,7 @@ def pinned_uv() -> Path:
     digest = _digest(lock_path("uv"))
     if not _is_stamped(UV_HOME, digest):
         shutil.rmtree(UV_HOME, ignore_errors=True)
-        install = ["-m", "pip", "install", "--quiet", "--require-hashes", "-r", lock_path("uv")]
+        install = ["-m", "pip", "install", "-qq", "--require-hashes", "-r", lock_path("uv")]
         # Distributions ship pip and ensurepip separately; either one is enough.
         if importlib.util.find_spec("pip"):
             run(sys.executable, *install, "--target", UV_HOME)
