@@ -1,0 +1,59 @@
+"""Gets the model and the start-up cache ready in a child process, while vLLM is imported."""
+
+import contextlib
+import logging
+import threading
+from dataclasses import dataclass
+
+from vllm_worker.boot.child import Child, Report
+from vllm_worker.boot.read_ahead import read_ahead, spare_memory
+from vllm_worker.boot.startup_cache import StartupCache
+from vllm_worker.engine.prepare import BAKED_CACHE
+from vllm_worker.facts import Facts
+from vllm_worker.models import Models, resolve_models
+from vllm_worker.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Files:
+    models: Models
+    cache_state: str
+    cache_listing: frozenset[str]
+
+
+class FilePreparation:
+    def __init__(self, settings: Settings, facts: Facts, cache: StartupCache) -> None:
+        self._files: Files | None = None
+        self._child = Child(
+            "prepares the model's files", lambda report: _prepare(settings, facts, cache, report)
+        )
+
+    def wait_until_sound(self) -> None:
+        """Raises any fault that can be known without a long download."""
+        self._files = self._child.receive()
+
+    def result(self) -> Files:
+        while self._files is None:
+            self._files = self._child.receive()
+        return self._files
+
+    def stop(self) -> None:
+        self._child.stop()
+
+
+def _prepare(settings: Settings, facts: Facts, cache: StartupCache, report: Report) -> None:
+    models = resolve_models(settings, facts, on_download=lambda: report(None))
+    report(None)
+    # Each of several nodes loads only its own part of the weights.
+    shares_weights = settings.flags.get("nnodes", 1) > 1
+    budget = 0 if shares_weights else spare_memory()
+    reader = threading.Thread(target=read_ahead, args=(models.weight_files, budget))
+    reader.start()
+    state = cache.restore(models.identity)
+    logger.info("start-up cache: %s", state)
+    with contextlib.suppress(OSError):  # it only saves time
+        cache.seed(BAKED_CACHE)
+    report(Files(models, state, cache.listing()))
+    reader.join()

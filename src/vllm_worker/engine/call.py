@@ -1,0 +1,122 @@
+"""One request to an ASGI app, in process and unbuffered."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, MutableMapping, Sequence
+from typing import Any, Protocol
+
+from vllm_worker.errors import WorkerError
+
+logger = logging.getLogger(__name__)
+
+Message = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+App = Callable[[Message, Receive, Send], Awaitable[None]]
+Headers = Sequence[tuple[bytes, bytes]]
+
+JSON_HEADERS: Headers = ((b"content-type", b"application/json"),)
+
+# The loop holds tasks weakly, and an aborted call winds down after its caller has gone.
+_running: set[asyncio.Task[None]] = set()
+
+
+class Outgoing(Protocol):
+    @property
+    def method(self) -> str: ...
+    @property
+    def path(self) -> str: ...
+    @property
+    def query(self) -> str: ...
+    @property
+    def body(self) -> bytes: ...
+
+
+class Reader(Protocol):
+    def start(self, status: int, content_type: str) -> None: ...
+    def feed(self, chunk: bytes) -> None: ...
+    def end(self) -> None: ...
+    @property
+    def overflowed(self) -> bool: ...
+
+
+class Call:
+    """Runs by itself and feeds `reader`, so generation never waits for delivery."""
+
+    def __init__(
+        self, app: App, request: Outgoing, reader: Reader, headers: Headers = JSON_HEADERS
+    ) -> None:
+        self.finished = False
+        self.error: WorkerError | None = None
+        self._reader = reader
+        self._body: bytes | None = request.body
+        self._news = asyncio.Event()
+        self._hung_up = asyncio.Event()
+        scope = {
+            "type": "http",
+            # From spec 2.4 on, Starlette no longer listens for a disconnect while it streams.
+            "asgi": {"version": "3.0", "spec_version": "2.3"},
+            "http_version": "1.1",
+            "scheme": "http",
+            "method": request.method,
+            "path": request.path,
+            "raw_path": request.path.encode(),
+            "root_path": "",
+            "query_string": request.query.encode(),
+            "headers": [*headers, (b"content-length", b"%d" % len(request.body))],
+            "server": ("localhost", 80),
+            "client": ("127.0.0.1", 0),
+        }
+        task = asyncio.create_task(self._run(app, scope))
+        _running.add(task)
+        task.add_done_callback(_running.discard)
+
+    async def wait_for_news(self) -> None:
+        await self._news.wait()
+        self._news.clear()
+
+    def abort(self, error: WorkerError | None = None) -> None:
+        """Hang up as a client would. Cancelling the task would leave vLLM generating."""
+        if not self.finished:
+            self.error = error
+            self._finish()
+
+    def _finish(self) -> None:
+        self.finished = True
+        self._hung_up.set()
+        self._news.set()
+
+    async def _run(self, app: App, scope: Message) -> None:
+        try:
+            await app(scope, self._receive, self._send)
+        except Exception as error:
+            # The reader has the 500 reply or sees the cut. The text could quote the prompt.
+            logger.error("vLLM raised %s while serving a request", type(error).__name__)
+        finally:
+            self._end()
+
+    def _end(self) -> None:
+        if not self.finished:
+            self._reader.end()
+            self._finish()
+
+    async def _receive(self) -> Message:
+        if self._body is not None:
+            body, self._body = self._body, None
+            return {"type": "http.request", "body": body, "more_body": False}
+        await self._hung_up.wait()
+        return {"type": "http.disconnect"}
+
+    async def _send(self, message: Message) -> None:
+        if self.finished:
+            return
+        if message["type"] == "http.response.start":
+            content_type = dict(message.get("headers", ())).get(b"content-type", b"")
+            self._reader.start(message["status"], content_type.decode("latin-1"))
+            return
+        self._reader.feed(message.get("body", b""))
+        self._news.set()
+        if not message.get("more_body"):
+            self._end()
+        elif self._reader.overflowed:
+            self._finish()

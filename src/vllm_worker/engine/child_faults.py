@@ -1,0 +1,78 @@
+"""Carries the real cause of a failure out of vLLM's child processes.
+
+vLLM's parent only says "see root cause above". Its children log the exception, so a log record
+factory, which outlasts their logging set-up, copies it to a file that the parent reads.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import sys
+import tempfile
+from dataclasses import dataclass
+from typing import Any
+
+_FILE_VARIABLE = "_WORKER_CHILD_FAULTS"
+_reports: Any = None
+_installed = False
+
+
+@dataclass(frozen=True)
+class Cause:
+    types: tuple[str, ...]  # the exception's class and its bases
+    text: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Cause":
+        return cls(tuple(base.__name__ for base in type(error).__mro__), str(error))
+
+    def __str__(self) -> str:
+        return f"{self.types[0]}: {self.text}"
+
+
+def collect() -> None:
+    """Start afresh in the parent, before it starts an engine."""
+    global _reports
+    # Nameless, so that a killed worker leaves nothing behind.
+    _reports = tempfile.TemporaryFile()  # noqa: SIM115
+    os.environ[_FILE_VARIABLE] = f"/proc/{os.getpid()}/fd/{_reports.fileno()}"
+    install()
+
+
+def install() -> None:
+    """Forks inherit the hook; spawned children get it as a vLLM plugin."""
+    global _installed
+    if _installed or _FILE_VARIABLE not in os.environ:
+        return
+    _installed = True
+    make_record = logging.getLogRecordFactory()
+
+    def factory(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = make_record(*args, **kwargs)
+        error = sys.exception()
+        if error is not None and record.exc_info and record.levelno >= logging.ERROR:
+            _report(error)
+        return record
+
+    logging.setLogRecordFactory(factory)
+
+
+def _report(error: BaseException) -> None:
+    path = os.environ[_FILE_VARIABLE]
+    if path.startswith(f"/proc/{os.getpid()}/"):
+        return
+    cause = Cause.of(error)
+    with contextlib.suppress(OSError), open(path, "a") as file:
+        file.write(json.dumps([cause.types, cause.text[:4000]]) + "\n")
+
+
+def causes() -> list[Cause]:
+    """What the children have logged, oldest first."""
+    _reports.seek(0)
+    rows = [json.loads(line) for line in _reports if line.endswith(b"\n")]
+    return [Cause(tuple(types), text) for types, text in rows]
+
+
+def forget() -> None:
+    _reports.truncate(0)

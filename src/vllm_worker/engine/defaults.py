@@ -1,0 +1,28 @@
+"""Defaults that depend on the device, for flags that the owner left unset."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+_CPU_KV_CACHE_BYTES = 2 * 2**30
+# vLLM's word for "the model's full context, or as much of it as fits in memory".
+FIT_CONTEXT = -1
+
+
+def with_defaults(flags: Mapping[str, Any], *, on_cpu: bool) -> dict[str, Any]:
+    defaults: dict[str, Any] = {"max_model_len": FIT_CONTEXT}
+    if on_cpu:
+        # Compiling takes minutes on a CPU, and its result cannot be loaded again.
+        defaults["enforce_eager"] = "compilation_config" not in flags
+        if "gpu_memory_utilization" not in flags and not os.environ.get("VLLM_CPU_KVCACHE_SPACE"):
+            defaults["kv_cache_memory_bytes"] = _CPU_KV_CACHE_BYTES
+    return {**defaults, **flags}
+
+
+def cpu_dtype(cpu_info: str, model_config: Mapping[str, Any]) -> str:
+    """Without native instructions, 16-bit arithmetic is emulated and slow."""
+    native_bfloat16 = {"avx512_bf16", "amx_bf16", "bf16"} & set(cpu_info.split())
+    if "quantization_config" in model_config:
+        return "bfloat16"  # the only type that vLLM's quantised CPU kernels all take
+    stored = model_config.get("dtype") or model_config.get("torch_dtype")
+    return "bfloat16" if native_bfloat16 and stored == "bfloat16" else "float32"

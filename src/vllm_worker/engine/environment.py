@@ -1,0 +1,22 @@
+"""The variables that vLLM must find when it is imported."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from vllm_worker.engine.device import is_cpu_build
+
+_PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "nnodes")
+
+
+def uses_one_device(flags: Mapping[str, Any]) -> bool:
+    return all(flags.get(name, 1) == 1 for name in _PARALLEL_SIZES)
+
+
+def prepare_environment(flags: Mapping[str, Any]) -> None:
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    if not is_cpu_build():
+        os.environ.setdefault("VLLM_ENABLE_STARTUP_PLAN", "1")
+    elif uses_one_device(flags):
+        # Otherwise vLLM puts a CPU model in a third process, only to pin its threads.
+        os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")

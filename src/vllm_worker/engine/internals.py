@@ -1,0 +1,111 @@
+"""Every reach into vLLM's internals. All are for speed, and none applies to an untested version."""
+
+import contextlib
+import importlib
+import multiprocessing
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import vllm
+from vllm.model_executor.models import registry
+from vllm.platforms import current_platform
+
+from vllm_worker.engine.versions import is_tested
+
+_ENABLED = is_tested(vllm.__version__)
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+def inspecting_models_cheaply(
+    *, in_process: bool = False
+) -> contextlib.AbstractContextManager[None]:
+    """On a cache miss, vLLM inspects a model class in a new interpreter that imports it all again.
+
+    It does so to keep CUDA closed in this process, which a fork achieves as well.
+    """
+    if not _ENABLED:
+        return contextlib.nullcontext()
+    if in_process or current_platform.is_cpu():
+        return _replaced(registry, "_run_in_subprocess", lambda inspect: inspect())
+    stock = registry._run_in_subprocess
+    return _replaced(registry, "_run_in_subprocess", lambda inspect: _in_fork(inspect, stock))
+
+
+def _in_fork(inspect: Callable[[], Any], stock: Callable[[Any], Any]) -> Any:
+    context = multiprocessing.get_context("fork")
+    reader, writer = context.Pipe(duplex=False)
+    child = context.Process(target=lambda: writer.send(inspect()))
+    child.start()
+    writer.close()
+    try:
+        return reader.recv()
+    except EOFError:
+        return stock(inspect)  # fails with vLLM's own report, if the fork was not to blame
+    finally:
+        child.join()
+
+
+@contextlib.contextmanager
+def forking_the_engine(
+    config: Any, start_method: str | None, then_import: Sequence[str]
+) -> Iterator[None]:
+    """Fork the engine from this process's imports, and load the app's while it loads weights."""
+    parallel = config.parallel_config
+    if not _ENABLED or start_method not in (None, "fork"):
+        yield
+        return
+    if parallel.numa_bind:
+        # vLLM looks for this flag in sys.argv, where ours never is.
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+    elif current_platform.is_cpu() and parallel.distributed_executor_backend == "uni":
+        # The CPU platform asks for spawn to pin the threads of worker processes. There are none.
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+    if parallel.data_parallel_size > 1:  # a second fork could catch the importing thread mid-way
+        yield
+        return
+
+    from vllm.v1.engine import utils
+
+    wait_for_engine = utils.wait_for_engine_startup
+    importer = threading.Thread(target=_import_quietly, args=(then_import,), daemon=True)
+
+    def import_and_wait(*args: Any, **kwargs: Any) -> None:
+        importer.start()
+        try:
+            wait_for_engine(*args, **kwargs)
+        finally:
+            importer.join()
+
+    with _replaced(utils, "wait_for_engine_startup", import_and_wait):
+        yield
+
+
+def _import_quietly(modules: Sequence[str]) -> None:
+    for module in modules:
+        # Whoever needs the module imports it again, and gets the error then.
+        with contextlib.suppress(Exception):
+            importlib.import_module(module)
+
+
+def inspect_architectures(names: Sequence[str]) -> int:
+    """Fill vLLM's model-inspection cache, for all architectures if none is named."""
+    models = registry.ModelRegistry.models
+    inspected = 0
+    with inspecting_models_cheaply(in_process=True):
+        for name in names or list(models):
+            # Some classes need a GPU or an optional package, and are inspected at start instead.
+            with contextlib.suppress(Exception):
+                models[name].inspect_model_cls()
+                inspected += 1
+    return inspected

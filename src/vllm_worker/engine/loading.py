@@ -1,0 +1,27 @@
+"""Imports vLLM, once, as quickly as it can be done."""
+
+import gc
+import importlib
+import logging
+
+from vllm_worker.engine.child_faults import Cause
+from vllm_worker.engine.faults import explain_start_failure
+from vllm_worker.engine.versions import is_tested, unsupported
+
+logger = logging.getLogger(__name__)
+
+
+def import_vllm(version: str) -> None:
+    # Imports make millions of objects and no garbage. Frozen, they are never walked again,
+    # which also keeps their pages shared with the forked engine.
+    gc.disable()
+    try:
+        importlib.import_module("vllm_worker.engine.seam")
+    except Exception as error:
+        logger.error("vLLM could not be imported", exc_info=error)
+        if isinstance(error, ImportError) and not is_tested(version):
+            raise unsupported(version, str(error)) from error
+        raise explain_start_failure(Cause.of(error)) from error
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -1,0 +1,36 @@
+"""The vLLM releases that the seam is checked against, by `make test` or `make check-vllm`."""
+
+import logging
+
+from vllm_worker.errors import Blame, WorkerError
+
+logger = logging.getLogger(__name__)
+
+TESTED = ((0, 32), (0, 35))
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in version.split(".")[:2] if part.isdigit())
+
+
+def is_tested(version: str) -> bool:
+    return _release(version) in TESTED
+
+
+def unsupported(version: str, reason: str) -> WorkerError:
+    tested = " or ".join(f"{major}.{minor}" for major, minor in TESTED)
+    return WorkerError(
+        "vllm_unsupported",
+        f"vLLM {version} does not work with this worker: {reason}",
+        f"Install vLLM {tested}, or build the image with that VLLM_VERSION.",
+        Blame.DEPLOYMENT,
+    )
+
+
+def check_version(version: str) -> None:
+    if _release(version) < TESTED[0]:
+        raise unsupported(version, "it is too old.")
+    if not is_tested(version):
+        logger.warning(
+            "vLLM %s is untested with this worker, so start-up shortcuts are off", version
+        )

@@ -1,0 +1,96 @@
+"""This worker's child processes: none may outlive it."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Collection
+from typing import NoReturn
+
+import psutil
+
+_PR_SET_PDEATHSIG = 1
+
+
+def die_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def tie_forks_to_parent() -> None:
+    """Make every later fork end with its parent, even one that is killed outright."""
+    from_main_thread = False
+
+    def before() -> None:
+        nonlocal from_main_thread
+        from_main_thread = threading.current_thread() is threading.main_thread()
+
+    def in_child() -> None:
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGALRM):
+            signal.signal(number, signal.SIG_DFL)
+        # The kernel's "parent" is the forking thread, and other threads may end early.
+        if from_main_thread:
+            die_with_parent()
+
+    os.register_at_fork(before=before, after_in_child=in_child)
+
+
+def descendants() -> list[int]:
+    return [child.pid for child in psutil.Process().children(recursive=True)]
+
+
+def kill_descendants(spare: Collection[int] = ()) -> None:
+    children = psutil.Process().children(recursive=True)
+    doomed = [child for child in children if child.pid not in spare and not _cleans_up(child)]
+    for child in doomed:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            child.kill()
+    # A GPU's memory is free only once its process is gone.
+    deadline = time.monotonic() + 2
+    while any(map(_is_running, doomed)) and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
+def _cleans_up(process: psutil.Process) -> bool:
+    """Python's resource tracker frees the others' shared memory, then ends by itself."""
+    try:
+        return any("multiprocessing.resource_tracker" in word for word in process.cmdline())
+    except psutil.Error:
+        return False
+
+
+def _is_running(process: psutil.Process) -> bool:
+    try:
+        return bool(process.status() != psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return False
+
+
+def exit_now(status: int) -> NoReturn:
+    """Exit without a normal shutdown, which vLLM's threads can hold up for good."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, RuntimeError, ValueError):
+            stream.flush()
+    # vLLM would report the children's deaths as a crash.
+    silence = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(silence, 1)
+    os.dup2(silence, 2)
+    kill_descendants()
+    for child in psutil.Process().children():
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(child.pid, os.WNOHANG)
+    os._exit(status)
+
+
+def process_age() -> float:
+    """Seconds since this process was created, the interpreter's own start included."""
+    if sys.platform != "linux":
+        return float(time.time() - psutil.Process().create_time())
+    # psutil's figure rests on a boot time that is rounded to the second.
+    with open("/proc/self/stat") as stat:
+        ticks = int(stat.read().rpartition(")")[2].split()[19])
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
