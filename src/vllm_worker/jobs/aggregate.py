@@ -10,35 +10,23 @@ from vllm_worker.jobs.request import Json, Output
 from vllm_worker.jobs.token_stream import extend
 
 _encode = msgspec.json.encode
-# Outputs wait unmerged up to this size, which keeps `add` cheap and memory small.
-_PENDING_BYTES = 64_000
+_USUAL_KEYS = frozenset({"tokens", "finish_reason"})
 
 
 class Aggregate:
     def __init__(self) -> None:
-        self._pending: list[Any] = []
-        self._pending_bytes = 0
-        self._log: _TokenLog | EventLog | _PlainLog | None = None
+        self._log: Any = None  # the first output shows which kind of job this is
 
     def add(self, output: Output) -> None:
-        """Raises WorkerError as soon as the result is known not to fit the platform's limit."""
-        self._pending.append(output)
-        self._pending_bytes += len(_encode(output))
-        merged_bytes = self._log.size if self._log else 0
-        if self._pending_bytes > min(_PENDING_BYTES, limits.MAX_RESULT_BYTES - merged_bytes):
-            self._merge()
-            if self._log and self._log.size > limits.MAX_RESULT_BYTES:
-                raise limits.result_too_large()
+        """Raises WorkerError as soon as the result no longer fits the platform's limit."""
+        if self._log is None:
+            self._log = _log_for(output)
+        self._log.add(output)
+        if self._log.size > limits.MAX_RESULT_BYTES:
+            raise limits.result_too_large()
 
     def outputs(self) -> list[Output]:
-        self._merge()
         return self._log.outputs() if self._log else []
-
-    def _merge(self) -> None:
-        for output in self._pending:
-            self._log = self._log or _log_for(output)
-            self._log.add(output)
-        self._pending, self._pending_bytes = [], 0
 
 
 class _PlainLog:
@@ -67,14 +55,16 @@ class _TokenLog:
         while len(self._choices) < len(output["choices"]):
             self._choices.append({"tokens": [], "finish_reason": None})
             self.size += 160  # a choice's keys and finish reason
-        for merged, choice in zip(self._choices, output["choices"], strict=False):
-            for name, value in choice.items():
-                if name == "finish_reason":
-                    merged[name] = value or merged[name]
-                elif value:
-                    text = "".join(value) if name == "tokens" else None
-                    extend(merged, name, value if text is None else [text])
-                    self.size += len(_encode(text or value)) - (1 if text is None else 2)
+        for index, choice in enumerate(output["choices"]):
+            merged = self._choices[index]
+            merged["finish_reason"] = choice["finish_reason"]
+            if text := "".join(choice["tokens"]):
+                merged["tokens"].append(text)
+                self.size += len(_encode(text)) - len('""')
+            if len(choice) > len(_USUAL_KEYS):
+                for name in choice.keys() - _USUAL_KEYS:
+                    extend(merged, name, choice[name])
+                    self.size += len(_encode(choice[name]))
 
     def outputs(self) -> list[Output]:
         choices = [choice | {"tokens": ["".join(choice["tokens"])]} for choice in self._choices]
