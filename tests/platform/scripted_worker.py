@@ -41,8 +41,6 @@ async def run_script(job: dict[str, Any]) -> AsyncGenerator[Any, None]:
         raise WorkerError(script["fail"], "It was in the script.", "Change it.", Blame.REQUEST)
     if "exit" in script:
         os._exit(script["exit"])
-    if "openai_route" in script:
-        yield script
 
 
 async def serve(concurrency: int) -> None:

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import vllm_worker
 from vllm_worker.endpoint import LocalEndpoint, Supervisor
+from vllm_worker.settings import DEFAULT_LOCAL_MODEL
 
 logger = logging.getLogger(__name__)
 
-_DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CAN_NAME_A_MODEL = ("MODEL_NAME", "VLLM_CONFIG_FILE", "VLLM_EXTRA_ARGS")
 _DRAIN_SECONDS = 30.0
 
@@ -42,8 +42,8 @@ async def _serve(port: int) -> None:
     environment = dict(os.environ)
     # The worker believes it is on the platform, where it would insist on a model.
     if not any(environment.get(name) for name in _CAN_NAME_A_MODEL):
-        logger.info("MODEL_NAME is not set, so the worker serves %s", _DEFAULT_MODEL)
-        environment["MODEL_NAME"] = _DEFAULT_MODEL
+        logger.info("MODEL_NAME is not set, so the worker serves %s", DEFAULT_LOCAL_MODEL)
+        environment["MODEL_NAME"] = DEFAULT_LOCAL_MODEL
 
     endpoint = LocalEndpoint()
     supervisor = Supervisor(endpoint, worker_command(), environment)
