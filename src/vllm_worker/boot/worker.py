@@ -66,7 +66,7 @@ class Worker:
             native_stream_format=settings.native_stream_format,
             raw_openai_output=settings.raw_openai_output,
             allowed_routes=settings.allowed_routes,
-            has_chat_template=files.models.has_chat_template or "chat_template" in settings.flags,
+            has_chat_template=files.models.has_chat_template,
         )
         self._watch = asyncio.create_task(self._watch_engine())
         cluster.on_node_lost(self._lose_engine)

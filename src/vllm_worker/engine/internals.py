@@ -1,13 +1,16 @@
 """Every reach into vLLM's internals. All are for speed, and none applies to an untested version."""
 
 import contextlib
+import functools
 import importlib
+import mmap
 import multiprocessing
 import os
-import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import torch
 import vllm
 from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
@@ -71,24 +74,63 @@ def forking_the_engine(
     elif current_platform.is_cpu() and parallel.distributed_executor_backend == "uni":
         # The CPU platform asks for spawn to pin the threads of worker processes. There are none.
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
-    if parallel.data_parallel_size > 1:  # a second fork could catch the importing thread mid-way
+        _zero_the_kv_cache_lazily()
+    if parallel.data_parallel_size > 1:  # a second fork could catch the chores' thread mid-way
         yield
         return
 
+    with _while_the_engine_loads(config, then_import):
+        yield
+
+
+@functools.cache
+def _zero_the_kv_cache_lazily() -> None:
+    """Writing gigabytes of zeros takes seconds on a CPU. Fresh pages are zero, and cost nothing."""
+    from vllm.v1.worker import utils
+
+    allocate, zeros = utils.allocate_kv_cache, torch.zeros
+
+    def fresh_pages(*size: Any, **options: Any) -> Any:
+        if len(size) != 1 or not isinstance(size[0], int) or options.get("dtype") != torch.int8:
+            return zeros(*size, **options)
+        return torch.frombuffer(mmap.mmap(-1, size[0], mmap.MAP_PRIVATE), dtype=torch.int8)
+
+    def allocate_lazily(*args: Any, **kwargs: Any) -> Any:
+        with _replaced(torch, "zeros", fresh_pages):
+            return allocate(*args, **kwargs)
+
+    utils.allocate_kv_cache = allocate_lazily
+
+
+@contextlib.contextmanager
+def _while_the_engine_loads(config: Any, modules: Sequence[str]) -> Iterator[None]:
+    """Moves this process's slow chores from before and after its wait for the engine into it."""
+    from vllm.renderers import hf
     from vllm.v1.engine import utils
 
-    wait_for_engine = utils.wait_for_engine_startup
-    importer = threading.Thread(target=_import_quietly, args=(then_import,), daemon=True)
+    wait_for_engine, copy_tokenizer = utils.wait_for_engine_startup, hf.maybe_make_thread_pool
+    chores: list[Callable[[], Any]] = [lambda: _import_quietly(modules)]
 
-    def import_and_wait(*args: Any, **kwargs: Any) -> None:
-        importer.start()
-        try:
+    def copy_tokenizer_later(*args: Any) -> None:
+        chores.append(lambda: copy_tokenizer(*args))
+
+    def wait_and_work(*args: Any, **kwargs: Any) -> None:
+        with ThreadPoolExecutor(1) as pool:
+            work = [pool.submit(chore) for chore in chores]
+            chores.clear()
             wait_for_engine(*args, **kwargs)
-        finally:
-            importer.join()
+        for chore in work:
+            chore.result()
 
-    with _replaced(utils, "wait_for_engine_startup", import_and_wait):
+    # A multimodal model's warm-up already uses the tokenizer during the wait.
+    copier = copy_tokenizer if config.model_config.is_multimodal_model else copy_tokenizer_later
+    with (
+        _replaced(utils, "wait_for_engine_startup", wait_and_work),
+        _replaced(hf, "maybe_make_thread_pool", copier),
+    ):
         yield
+    for chore in chores:  # an executor that never waited
+        chore()
 
 
 def _import_quietly(modules: Sequence[str]) -> None:

@@ -6,6 +6,8 @@ import logging
 
 from vllm_worker.engine.child_faults import Cause
 from vllm_worker.engine.faults import explain_start_failure
+from vllm_worker.engine.model_index import using_index
+from vllm_worker.engine.prepare import BAKED
 from vllm_worker.engine.versions import is_tested, unsupported
 
 logger = logging.getLogger(__name__)
@@ -16,7 +18,8 @@ def import_vllm(version: str) -> None:
     # which also keeps their pages shared with the forked engine.
     gc.disable()
     try:
-        importlib.import_module("vllm_worker.engine.seam")
+        with using_index(BAKED):
+            importlib.import_module("vllm_worker.engine.seam")
     except Exception as error:
         logger.error("vLLM could not be imported", exc_info=error)
         if isinstance(error, ImportError) and not is_tested(version):

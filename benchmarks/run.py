@@ -1,0 +1,168 @@
+"""`make bench`: this worker and vLLM's own server, in turn. docs/performance.md has the method."""
+
+import argparse
+import itertools
+import statistics
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from benchmarks import chart, layers, loop, servers
+from benchmarks.servers import Server
+from tests.harness import MODEL
+from vllm_worker.engine.device import describe_device
+
+# name -> jobs at once, tokens in each reply, times it is repeated
+LOADS = {
+    "tokens/s, 1 job, long": (1, 64, 1),
+    "tokens/s, 1 job, short": (1, 8, 6),
+    "tokens/s, 30 jobs, long": (30, 64, 1),
+    "tokens/s, 30 jobs, short": (30, 8, 2),
+}
+WARM, EMPTY = "s to first result, model on the volume", "s to first result, empty volume"
+MEMORY = "MB of memory (PSS)"
+POST_LATENCY = 0.15
+
+
+class Results:
+    def __init__(self) -> None:
+        self.samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        self.phases: dict[str, list[dict[str, float]]] = defaultdict(list)
+        self.greedy_texts: set[str] = set()
+
+    def add(self, row: str, side: str, value: float) -> None:
+        print(f"  {side}: {value:.2f} {row}", file=sys.stderr, flush=True)
+        self.samples[row][side].append(value)
+
+    def add_start(self, row: str, side: str, server: Server) -> None:
+        self.add(row, side, server.seconds_to_first_result)
+        if server.endpoint:
+            self.phases[row].append(server.endpoint.worker_status()["startup"]["phases"])
+
+    def median(self, row: str, side: str) -> float:
+        return statistics.median(self.samples[row][side])
+
+    def table(self) -> str:
+        lines = ["| Measure | Ours | Baseline | Ratio |", "| --- | --- | --- | --- |"]
+        for row, sides in self.samples.items():
+            cells = [_spread(sides[side]) for side in ("ours", "baseline")]
+            ratio = sides["baseline"] and self.median(row, "ours") / self.median(row, "baseline")
+            lines.append(f"| {row} | {' | '.join(cells)} | {f'{ratio:.2f}' if ratio else ''} |")
+        return "\n".join(lines)
+
+    def median_phases(self, row: str) -> dict[str, float]:
+        runs = self.phases[row]
+        return {name: statistics.median(run[name] for run in runs) for name in runs[0]}
+
+    def chart(self) -> str:
+        bars, phases = {}, {}
+        for row, case in ((WARM, "on the volume"), (EMPTY, "empty volume")):
+            bars[f"vLLM, {case}"] = self.median(row, "baseline")
+            bars[f"ours, {case}"] = self.median(row, "ours")
+            phases[f"ours, {case}"] = self.median_phases(row)
+        return chart.draw(bars, phases)
+
+
+def _spread(values: list[float]) -> str:
+    if not values:
+        return ""
+    digits = 0 if min(values) >= 1000 else 1
+    middle, low, high = (f"{f(values):,.{digits}f}" for f in (statistics.median, min, max))
+    return f"{middle} ({low} to {high})" if len(values) > 1 else middle
+
+
+def _measure_serving(results: Results, side: str, server: Server) -> None:
+    numbers = itertools.count()  # prompts differ from their first token, so none is cached
+
+    def generate(tokens: int) -> int:
+        prompt = f"{next(numbers)}. Once upon a time"
+        body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        return int(server.complete(body)["usage"]["completion_tokens"])
+
+    greedy = server.complete({**servers.FIRST_REQUEST, "max_tokens": 32})
+    results.greedy_texts.add(greedy["choices"][0]["text"])
+    with ThreadPoolExecutor(30) as pool:
+        sum(pool.map(generate, [2] * 30))  # opens the connections
+        for row, (jobs, tokens, repeats) in LOADS.items():
+            started = time.monotonic()
+            total = sum(sum(pool.map(generate, [tokens] * jobs)) for _ in range(repeats))
+            results.add(row, side, total / (time.monotonic() - started))
+    results.add(MEMORY, side, server.memory_mb())
+
+
+def _measure_streaming(results: Results, server: Server) -> None:
+    assert server.endpoint
+    server.endpoint.set_latency(POST_LATENCY)
+    parameters = {"max_tokens": 64, "temperature": 0, "ignore_eos": True}
+    for side, stream in (("ours", True), ("baseline", False)):
+        started = time.monotonic()
+        reply = server.endpoint.runsync(
+            {"prompt": "Once upon a time", "stream": stream, "sampling_params": parameters}
+        )
+        assert reply["status"] == "COMPLETED", reply
+        row = "s for a streamed reply at 150 ms a POST (baseline: whole)"
+        results.add(row, side, time.monotonic() - started)
+
+
+def _round(results: Results, model: str, volume: Path, caches: Path) -> None:
+    with servers.ours(model, volume) as server:
+        results.add_start(WARM, "ours", server)
+        _measure_serving(results, "ours", server)
+        _measure_streaming(results, server)
+    with servers.baseline(model, volume, caches, offline=True) as server:
+        results.add_start(WARM, "baseline", server)
+        _measure_serving(results, "baseline", server)
+    with tempfile.TemporaryDirectory() as empty, servers.ours(model, Path(empty)) as server:
+        results.add_start(EMPTY, "ours", server)
+    with (
+        tempfile.TemporaryDirectory() as empty,
+        servers.baseline(model, Path(empty), caches, offline=False) as server,
+    ):
+        results.add_start(EMPTY, "baseline", server)
+    results.add("tokens/s through our layers alone, 256 streams", "ours", layers.measure())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--chart", type=Path, default=Path("build/startup.svg"))
+    args = parser.parse_args()
+
+    results = Results()
+    with tempfile.TemporaryDirectory() as folder:
+        volume, caches = Path(folder, "volume"), Path(folder, "caches")
+        volume.mkdir()
+        print("filling the volume and both sides' caches", file=sys.stderr)
+        with servers.baseline(args.model, volume, caches, offline=False):
+            pass
+        with servers.ours(args.model, volume) as server:
+            assert server.endpoint
+            server.endpoint.wait_log("start-up cache published", timeout=300)
+        for number in range(args.rounds):
+            print(f"round {number + 1} of {args.rounds}", file=sys.stderr)
+            _round(results, args.model, volume, caches)
+    timings = loop.measure()
+    for case, label in (("idle", "idle"), ("full", "all slots taken")):
+        for side, name in (("ours", "ours"), ("baseline", "stock")):
+            row = f"ms the loop adds to a job, {label} (baseline: the SDK's)"
+            results.add(row, side, timings[name][case]["median_ms"])
+
+    print(f"{args.model} on {describe_device()}: median (range) of {args.rounds} rounds\n")
+    print(results.table(), end="\n\n")
+    for row in (WARM, EMPTY):
+        phases = " ".join(f"{k}={v:.2f}" for k, v in results.median_phases(row).items())
+        print(f"{row}: {phases}")
+    args.chart.parent.mkdir(parents=True, exist_ok=True)
+    args.chart.write_text(results.chart())
+    print(f"chart: {args.chart}")
+    if len(results.greedy_texts) > 1:
+        sys.exit(f"greedy text differs between runs: {results.greedy_texts}")
+    print("greedy text is the same in every run of both sides")
+
+
+if __name__ == "__main__":
+    main()
