@@ -9,7 +9,6 @@ import importlib.util
 import json
 import logging
 import os
-import re
 import subprocess
 import sys
 import tempfile
@@ -23,9 +22,6 @@ from vllm_worker.errors import Blame, WorkerError
 logger = logging.getLogger(__name__)
 
 FORMAT = 1
-# The releases that builder/check_vllm.py has passed on, as (major, minor).
-OLDEST_VLLM = (0, 32)
-NEWEST_VLLM = (0, 35)
 _DESCRIBE_TIMEOUT = 600
 
 Kind = Literal["bool", "int", "float", "str", "json", "json_or_str"]
@@ -99,14 +95,6 @@ def parse_facts(text: str) -> Facts:
     )
 
 
-def unsupported_version(version: str) -> str | None:
-    """A sentence that names the version, if it is outside the range that was checked."""
-    match = re.match(r"(\d+)\.(\d+)", version)
-    if match and OLDEST_VLLM <= (int(match[1]), int(match[2])) <= NEWEST_VLLM:
-        return None
-    return f"vLLM {version} is not supported: this worker is checked against {_supported()}."
-
-
 def default_local_cache_dir(environ: Mapping[str, str]) -> Path:
     root = environ.get("XDG_CACHE_HOME", "")
     if not os.path.isabs(root):
@@ -115,10 +103,6 @@ def default_local_cache_dir(environ: Mapping[str, str]) -> Path:
     if root.startswith(("~", "/.cache")):
         root = tempfile.gettempdir()
     return Path(root, "vllm-worker")
-
-
-def _supported() -> str:
-    return "{}.{} to {}.{}".format(*OLDEST_VLLM, *NEWEST_VLLM)
 
 
 def _local_cache_dir() -> Path:
@@ -171,7 +155,8 @@ def _describe() -> str:
         raise WorkerError(
             "vllm_unsupported",
             f"The installed vLLM ({', '.join(_installed('vllm'))}) could not be loaded: {cause}",
-            f"Install vLLM {_supported()}. `python -m vllm_worker.engine.describe` shows more.",
+            "Install the vLLM version in builder/requirements-gpu.txt. "
+            "`python -m vllm_worker.engine.describe` shows the whole error.",
             Blame.DEPLOYMENT,
         )
     return child.stdout.decode()

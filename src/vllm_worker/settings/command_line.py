@@ -11,11 +11,12 @@ from vllm_worker.facts import Flag
 from vllm_worker.settings.draft import Draft
 from vllm_worker.settings.legacy import IGNORED, TRANSLATED
 from vllm_worker.settings.names import CONFIG_FILE, EXTRA_ARGS, is_listener_flag
-from vllm_worker.settings.values import BadValue, clean, nearest, parse_json
+from vllm_worker.settings.values import BadValue, nearest, parse_json
 from vllm_worker.text import decode_text
 
 _OPTION = re.compile(r"--?[A-Za-z]")
 _LARGEST_FILE = 1 << 20
+_SCALAR_TAGS = ("str", "int", "float", "bool", "timestamp")
 
 Option = tuple[str, list[str]]
 
@@ -42,12 +43,12 @@ def apply_config_file(draft: Draft, path: str) -> None:
 def split_extra_args(draft: Draft, text: str) -> list[Option]:
     """Group shell words into options and their values. No shell ever sees them."""
     try:
-        words = shlex.split(re.sub(r"\\\r?\n", " ", clean(text)))
+        words = shlex.split(re.sub(r"\\\r?\n", " ", text))
     except ValueError as error:
         draft.faults.append(f"{EXTRA_ARGS} cannot be split into words: {str(error).lower()}.")
         return []
     if words[:2] == ["vllm", "serve"]:
-        del words[:2]
+        words[:2] = ["--model"] if words[2:] and not _OPTION.match(words[2]) else []
     options: list[Option] = []
     for word in words:
         if re.fullmatch(r"-O=?\w*", word):
@@ -59,7 +60,8 @@ def split_extra_args(draft: Draft, text: str) -> list[Option]:
         elif options:
             options[-1][1].append(word)
         else:
-            options.append(("--model", [word]))
+            draft.faults.append(f"{EXTRA_ARGS} must start with an option, such as --max-model-len.")
+            return []
     return options
 
 
@@ -105,10 +107,14 @@ def _parse_yaml(text: str) -> dict[str, Any]:
 
 
 def _pairs(root: Any, loader: Any) -> Iterator[tuple[str, Any]]:
+    keys = [str(key.value).lower().replace("_", "-") for key, _ in root.value]
+    for key in keys:
+        if keys.count(key) > 1:
+            raise BadValue(f"sets {key} twice")
     loader.flatten_mapping(root)
     for key, value in root.value:
         # Scalars stay as typed: YAML would turn the revision 1.10 into 1.1, and 0123 into 83.
-        as_typed = isinstance(value.value, str) and not value.tag.endswith(":null")
+        as_typed = isinstance(value.value, str) and value.tag.rpartition(":")[2] in _SCALAR_TAGS
         yield str(key.value), value.value if as_typed else loader.construct_document(value)
 
 
@@ -144,7 +150,7 @@ def _apply(draft: Draft, option: str, value: object, source: str) -> None:
 def _unknown(draft: Draft, option: str, source: str) -> None:
     variable = option.lstrip("-").replace("-", "_").upper()
     if variable in IGNORED:
-        draft.warnings.append(f"{source} is ignored: vLLM no longer has it.")
+        draft.warnings.append(f"{source} is ignored. {IGNORED[variable]}")
     elif variable in TRANSLATED:
         draft.faults.append(f"{source} is gone from vLLM; use {TRANSLATED[variable]}.")
     else:

@@ -2,12 +2,8 @@
 
 from collections.abc import Mapping
 
-from vllm_worker.facts import Flag
 from vllm_worker.settings.draft import Draft
-from vllm_worker.settings.values import clean
-
-_COUNT = Flag("count", "int", minimum=1)
-_TEXT = Flag("text", "str")
+from vllm_worker.settings.values import COUNT, TEXT, clean
 
 _SPECULATIVE_KEYS = {
     "SPECULATIVE_METHOD": "method",
@@ -24,7 +20,6 @@ _SHORTHANDS = {
     "spec_model": "model",
     "spec_tokens": "num_speculative_tokens",
 }
-_ROPE_SHAPES = {"ROPE_SCALING": Flag("rope", "json"), "ROPE_THETA": Flag("rope", "float", above=0)}
 _RENAMED = {
     "VLLM_ATTENTION_BACKEND": "attention_backend",
     "OVERRIDE_POOLER_CONFIG": "pooler_config",
@@ -43,12 +38,11 @@ _TASKS = {
 # Old variable -> what it becomes.
 TRANSLATED = {
     **{name: f"{key} in SPECULATIVE_CONFIG" for name, key in _SPECULATIVE_KEYS.items()},
-    **{name: f"{name.lower()} in HF_OVERRIDES" for name in _ROPE_SHAPES},
     **{name: flag.upper() for name, flag in _RENAMED.items()},
     "TASK": "RUNNER and CONVERT",
 }
 
-# Advice -> the old variables that have no effect any more.
+# Advice -> old variables without effect. Those that the installed vLLM still has work as flags.
 IGNORED_GROUPS = {
     "Streams need no tuning: the first token is sent at once, the rest as fast as it can be.": (
         "DEFAULT_BATCH_SIZE DEFAULT_MIN_BATCH_SIZE MIN_BATCH_SIZE "
@@ -60,6 +54,11 @@ IGNORED_GROUPS = {
     "vLLM picks a backend for each request; STRUCTURED_OUTPUTS_CONFIG overrides that.": (
         "GUIDED_DECODING_BACKEND GUIDED_DECODING_DISABLE_FALLBACK "
         "GUIDED_DECODING_DISABLE_ANY_WHITESPACE GUIDED_DECODING_DISABLE_ADDITIONAL_PROPERTIES"
+    ),
+    # Not translated: an override replaces all of the model's RoPE parameters, so passing one on
+    # alone would silently reset the others.
+    'Set HF_OVERRIDES={"rope_parameters": {...}}, and include the model\'s rope_theta.': (
+        "ROPE_SCALING ROPE_THETA"
     ),
     "Ray is chosen with DISTRIBUTED_EXECUTOR_BACKEND=ray.": "WORKER_USE_RAY",
     "These are keys of EPLB_CONFIG now.": (
@@ -77,14 +76,10 @@ IGNORED_GROUPS = {
         "SPECULATIVE_DISABLE_BY_BATCH_SIZE SPEC_DECODING_ACCEPTANCE_METHOD SWAP_SPACE "
         "TOKENIZER_POOL_EXTRA_CONFIG TOKENIZER_POOL_SIZE TOKENIZER_POOL_TYPE "
         "TYPICAL_ACCEPTANCE_SAMPLER_POSTERIOR_ALPHA TYPICAL_ACCEPTANCE_SAMPLER_POSTERIOR_THRESHOLD "
-        "USE_V2_BLOCK_MANAGER"
-    ),
-    # Still flags of the oldest supported vLLM, where they work as such.
-    "Newer vLLM releases have dropped these.": (
-        "DISABLE_CASCADE_ATTN LOG_CONFIG_FILE MAX_PARALLEL_LOADING_WORKERS"
+        "USE_V2_BLOCK_MANAGER DISABLE_CASCADE_ATTN LOG_CONFIG_FILE MAMBA_CACHE_MODE"
     ),
 }
-IGNORED = frozenset(name for names in IGNORED_GROUPS.values() for name in names.split())
+IGNORED = {name: advice for advice, names in IGNORED_GROUPS.items() for name in names.split()}
 
 
 def apply_renamed(draft: Draft, given: Mapping[str, str]) -> None:
@@ -100,16 +95,26 @@ def apply_renamed(draft: Draft, given: Mapping[str, str]) -> None:
         draft.warnings.append(f"TASK is ignored: it is not one of {', '.join(_TASKS)}.")
 
 
-def apply_folded(draft: Draft, given: Mapping[str, str]) -> None:
-    """Fold single variables into the JSON flags that replaced them."""
-    for name, shape in _ROPE_SHAPES.items():
-        if (value := draft.read(shape, given.get(name), name)) is not None:
-            draft.add_key("hf_overrides", name.lower(), value, name)
+def apply_speculation(draft: Draft, given: Mapping[str, str]) -> None:
+    """Fold single variables into SPECULATIVE_CONFIG."""
+    shapes = {"method": draft.facts.flags.get("spec_method", TEXT), "model": TEXT}
+    old = {
+        name: value
+        for name, key in _SPECULATIVE_KEYS.items()
+        if (value := draft.read(shapes.get(key, COUNT), given.get(name), name)) is not None
+    }
+    if old and "speculative_config" in draft.flags:
+        winner = draft.sources["speculative_config"]
+        draft.warnings.append(f"Ignored: {', '.join(old)}. {winner} is set.")
+        old = {}
     for flag, key in _SHORTHANDS.items():
         if flag in draft.flags:
             value, source = draft.flags.pop(flag), draft.sources.pop(flag)
             draft.add_key("speculative_config", key, value, source)
-    _fold_speculation(draft, given)
+    for name, value in old.items():
+        draft.add_key("speculative_config", _SPECULATIVE_KEYS[name], value, name)
+    if old:
+        _infer_method(draft)
 
 
 def warn_of_ignored(draft: Draft, given: Mapping[str, str]) -> None:
@@ -119,20 +124,8 @@ def warn_of_ignored(draft: Draft, given: Mapping[str, str]) -> None:
             draft.warnings.append(f"Ignored: {', '.join(present)}. {advice}")
 
 
-def _fold_speculation(draft: Draft, given: Mapping[str, str]) -> None:
-    shapes = {"method": draft.facts.flags.get("spec_method", _TEXT), "model": _TEXT}
-    values = {
-        name: value
-        for name, key in _SPECULATIVE_KEYS.items()
-        if (value := draft.read(shapes.get(key, _COUNT), given.get(name), name)) is not None
-    }
-    if not values:
-        return
-    names = ", ".join(values)
-    if "speculative_config" in draft.flags:
-        draft.warnings.append(f"Ignored: {names}. {draft.sources['speculative_config']} is set.")
-        return
-    config = {_SPECULATIVE_KEYS[name]: value for name, value in values.items()}
+def _infer_method(draft: Draft) -> None:
+    config, names = draft.flags.pop("speculative_config"), draft.sources.pop("speculative_config")
     if config.get("model", "").lower() in ("[ngram]", "ngram"):
         del config["model"]
         config.setdefault("method", "ngram")

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.facts import Facts, default_local_cache_dir, unsupported_version
+from vllm_worker.facts import Facts, default_local_cache_dir
 from vllm_worker.settings import command_line, legacy, names
 from vllm_worker.settings.chat_template import load_chat_template
 from vllm_worker.settings.draft import Draft, describe_fault
 from vllm_worker.settings.hub_url import split_hub_url
 from vllm_worker.settings.model import OWN_VARIABLES, Settings
-from vllm_worker.settings.values import BadValue, clean, convert, is_blank
+from vllm_worker.settings.values import TEXT, BadValue, convert, is_blank
 
 DEFAULT_LOCAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -30,23 +30,27 @@ _NEEDS = {
 def load_settings(environ: Mapping[str, str], facts: Facts) -> Settings:
     """Raises one WorkerError that lists every fault."""
     draft = Draft(facts)
-    if notice := unsupported_version(facts.vllm_version):
-        draft.warnings.append(notice)
     present = {n: value for n, value in environ.items() if not names.is_service_link(n, value)}
     given = {name: value for name, value in present.items() if not is_blank(value)}
     on_platform = "RUNPOD_WEBHOOK_GET_JOB" in given or "RUNPOD_ENDPOINT_ID" in given
 
-    options = command_line.split_extra_args(draft, given.get(names.EXTRA_ARGS, ""))
-    paths = [word for option, words in options if option == "--config" for word in words]
-    if path := paths[-1] if paths else clean(given.get(names.CONFIG_FILE, "")):
+    extra_args, path = (
+        draft.read(TEXT, given.get(name), name) for name in (names.EXTRA_ARGS, names.CONFIG_FILE)
+    )
+    options = command_line.split_extra_args(draft, extra_args or "")
+    for option, words in list(options):
+        if option == "--config" and len(words) == 1:
+            options.remove((option, words))
+            path = words[0]
+    if path:
         command_line.apply_config_file(draft, path)
     legacy.apply_renamed(draft, given)
     _apply_variables(draft, present)
     own, listener_faults = _read_own(draft, given)
-    command_line.apply_extra_args(draft, [option for option in options if option[0] != "--config"])
+    command_line.apply_extra_args(draft, options)
     if draft.flags.get("nnodes", 1) > 1:
         _apply_multi_node(draft, given)
-    legacy.apply_folded(draft, given)
+    legacy.apply_speculation(draft, given)
 
     legacy.warn_of_ignored(draft, given)
     _warn_of_unread(draft, given)

@@ -8,6 +8,7 @@ from vllm_worker.settings.hub_url import split_hub_url
 from vllm_worker.settings.values import BadValue, clean, is_blank, nearest, parse_json
 
 _KEYS = ("name", "path", "base_model_name", "is_3d_lora_weight")
+_QUOTED = r"""(?:'[^']*'|"[^"]*")"""
 _FORMS = 'name=path, {"name": ..., "path": ...}, or a list of either'
 
 
@@ -21,7 +22,7 @@ def parse_lora_modules(value: object) -> list[dict[str, Any]] | None:
 
 
 def _entries(value: object) -> list[dict[str, Any]]:
-    if is_blank(value):
+    if is_blank(value) or value == "auto":
         return []
     if isinstance(value, list):
         return [entry for item in value for entry in _entries(item)]
@@ -34,6 +35,8 @@ def _entries(value: object) -> list[dict[str, Any]]:
     text = clean(value)
     if text.startswith(("{", "[")):
         return _entries(_json_values(text))
+    if re.fullmatch(rf"(?:{_QUOTED}[,\s]*)+", text):
+        return _entries([word[1:-1] for word in re.findall(_QUOTED, text)])
     # A new pair starts only at `name=`, so a path may hold spaces.
     pairs = re.split(r"[,\s]+(?=[^=,\s]+=)", re.sub(r"\s*=\s*", "=", text.rstrip(",")))
     if not all("=" in pair for pair in pairs):

@@ -8,11 +8,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, SecretStr
 
 from vllm_worker.facts import Flag, default_local_cache_dir
+from vllm_worker.settings.values import COUNT, TEXT
 
-_TEXT = Flag("text", "str")
 _LIST = Flag("list", "str", words="many")
 _SWITCH = Flag("switch", "bool")
-_COUNT = Flag("count", "int", minimum=1)
 _SECONDS = Flag("seconds", "float", above=0)
 _PORT = Flag("port", "int", minimum=1, maximum=65535)
 
@@ -35,31 +34,31 @@ class Settings(BaseModel):
         str,
         Variable(
             "MODEL_NAME",
-            _TEXT,
+            TEXT,
             "A Hub id or URL, a folder, or an `s3://` or `tos://` address.",
             default="required on RunPod; a small model elsewhere",
         ),
     ]
     hf_token: Annotated[
         SecretStr | None,
-        Variable("HF_TOKEN HUGGING_FACE_HUB_TOKEN", _TEXT, "For gated and private models."),
+        Variable("HF_TOKEN HUGGING_FACE_HUB_TOKEN", TEXT, "For gated and private models."),
     ] = None
     base_path: Annotated[
         Path,
-        Variable("BASE_PATH", _TEXT, "The network volume. Used if it exists, never created."),
+        Variable("BASE_PATH", TEXT, "The network volume. Used if it exists, never created."),
     ] = Path("/runpod-volume")
     local_cache_dir: Annotated[
         Path,
         Variable(
             "LOCAL_CACHE_DIR",
-            _TEXT,
+            TEXT,
             "Local disk: for links and caches, and for downloads that the volume cannot take.",
             default="`~/.cache/vllm-worker`; the image sets its own",
         ),
     ] = Field(default_factory=lambda: default_local_cache_dir({}))
     model_origin: Annotated[
         str | None,
-        Variable("MODEL_ORIGIN", _TEXT, "The repo or bucket that completes a model folder."),
+        Variable("MODEL_ORIGIN", TEXT, "The repo or bucket that completes a model folder."),
     ] = None
     model_refresh: Annotated[
         bool,
@@ -67,7 +66,7 @@ class Settings(BaseModel):
     ] = False
 
     max_concurrency: Annotated[
-        int, Variable("MAX_CONCURRENCY", _COUNT, "Jobs that one worker runs at once.")
+        int, Variable("MAX_CONCURRENCY", COUNT, "Jobs that one worker runs at once.")
     ] = 30
     native_stream_format: Annotated[
         Literal["tokens", "sse"],
@@ -129,7 +128,7 @@ class Settings(BaseModel):
         str,
         Variable(
             "HOST",
-            _TEXT,
+            TEXT,
             "The IP address to listen on.",
             default="`0.0.0.0` on RunPod and Kubernetes, else `127.0.0.1`",
             listener=True,
@@ -142,7 +141,7 @@ class Settings(BaseModel):
     ] = None
     api_key: Annotated[
         SecretStr | None,
-        Variable("API_KEY VLLM_API_KEY", _TEXT, "The bearer token to require.", listener=True),
+        Variable("API_KEY VLLM_API_KEY", TEXT, "The bearer token to require.", listener=True),
     ] = None
 
     # The vLLM flags that the user set, by snake_case name, as JSON values.

@@ -23,6 +23,9 @@ _JSON_STRING = re.compile(r'("(?:[^"\\]|\\.)*")')
 # vLLM states no lower limit for these, yet 0 is a value and not a blank field.
 _ZERO_IS_A_VALUE = ("seed", "max_log_len", "data_parallel_start_rank")
 
+TEXT = Flag("text", "str")
+COUNT = Flag("count", "int", minimum=1)
+
 
 class BadValue(ValueError):
     """The message continues the sentence "NAME=value ..."."""
