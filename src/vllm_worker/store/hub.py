@@ -1,0 +1,211 @@
+"""The Hugging Face Hub as a source. Imported only when something must be fetched."""
+
+import hashlib
+import logging
+import os
+import re
+from collections.abc import Generator, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any
+
+import requests
+import urllib3
+from huggingface_hub import HfApi, constants, get_session, hf_hub_download, hf_hub_url
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.store.disk import private_path, remove
+from vllm_worker.store.listing import Listing, RemoteFile, is_safe_name
+from vllm_worker.store.reference import COMMIT, HubRepo
+from vllm_worker.store.source import (
+    CHUNK,
+    Access,
+    BadDownload,
+    Hasher,
+    Progress,
+    RateLimited,
+    copy_range,
+    hash_file,
+    retrying,
+)
+
+logger = logging.getLogger(__name__)
+
+_TIMEOUT = 15
+_OFFICIAL_HUB = "https://huggingface.co"
+_XET_FROM = 64 * 2**20
+
+
+class HubSource:
+    def __init__(self, repo: HubRepo, access: Access) -> None:
+        self._repo_id = repo.repo_id
+        self._token = access.token
+        self._endpoint = (os.environ.get("HF_ENDPOINT") or _OFFICIAL_HUB).rstrip("/")
+        self._api = HfApi(endpoint=self._endpoint, token=access.token)
+        self._headers = build_hf_headers(token=access.token, library_name="vllm-worker")
+        # huggingface_hub's own client reads 64 kB at a time and checks no checksum.
+        self._session = requests.Session()
+        adapter = requests.adapters.HTTPAdapter(pool_maxsize=access.threads)
+        for scheme in ("http://", "https://"):
+            self._session.mount(scheme, adapter)
+
+    def list(self, revision: str) -> Listing:
+        return retrying(lambda: self._list(revision))
+
+    def _list(self, revision: str) -> Listing:
+        try:
+            info = self._api.model_info(
+                self._repo_id, revision=revision, files_metadata=True, timeout=_TIMEOUT
+            )
+            entries: dict[str, Any] = {entry.rfilename: entry for entry in info.siblings or ()}
+            if any(entry.size is None for entry in entries.values()):
+                # Some mirrors give sizes only in the tree, and that call takes no timeout.
+                get_session().timeout = _TIMEOUT
+                tree = self._api.list_repo_tree(self._repo_id, revision=info.sha, recursive=True)
+                entries = {entry.path: entry for entry in tree if hasattr(entry, "size")}
+        except Exception as error:  # the classes vary with the HTTP library behind the client
+            if (response := getattr(error, "response", None)) is not None:
+                raise self._refusal(response.status_code, response.headers, revision) from error
+            raise self._unreachable(type(error).__name__) from error
+        if not info.sha or not COMMIT.fullmatch(info.sha):
+            raise self._unreachable("its reply names no commit")
+        if COMMIT.fullmatch(revision) and info.sha != revision:
+            raise self._refusal(404, {"X-Error-Code": "RevisionNotFound"}, revision)
+        files = {}
+        for name, entry in entries.items():
+            if not is_safe_name(name):
+                logger.warning("Skipping %r in %s: it is not a safe path.", name, self._repo_id)
+            elif entry.lfs:
+                files[name] = RemoteFile(name, entry.lfs.size, entry.lfs.sha256, "sha256")
+            else:
+                files[name] = RemoteFile(name, entry.size, entry.blob_id or info.sha + ":", "git")
+        return Listing(info.sha, files)
+
+    def download(self, file: RemoteFile, commit: str, path: Path, progress: Progress) -> None:
+        hasher = _hasher_for(file)
+        if self._prefers_xet(file) and self._download_with_xet(file, commit, path, progress):
+            if hasher:
+                hash_file(path, hasher, progress)
+        else:
+            url = hf_hub_url(self._repo_id, file.name, revision=commit, endpoint=self._endpoint)
+            with path.open("wb", buffering=0) as out:
+                span = range(file.size)
+                copy_range(lambda at: self._read(url, at), span, out.fileno(), hasher, progress)
+        if hasher and hasher.hexdigest() != file.digest:
+            raise BadDownload("its checksum is wrong")
+
+    def _prefers_xet(self, file: RemoteFile) -> bool:
+        # Xet, the Hub's own protocol, spreads one file over many connections. Mirrors lack it.
+        enabled = self._endpoint == _OFFICIAL_HUB and not constants.HF_HUB_DISABLE_XET
+        return enabled and file.size >= _XET_FROM
+
+    def _download_with_xet(
+        self, file: RemoteFile, commit: str, path: Path, progress: Progress
+    ) -> bool:
+        folder = private_path(path.parent)
+        try:
+            with ThreadPoolExecutor(1) as pool:
+                job = pool.submit(
+                    hf_hub_download,
+                    self._repo_id,
+                    file.name,
+                    revision=commit,
+                    local_dir=folder,
+                    cache_dir=folder,
+                    token=self._token,
+                    endpoint=self._endpoint,
+                )
+                seen = 0
+                while not wait([job], timeout=0.5).done:
+                    if (written := _bytes_under(folder)) > seen and not progress.cancelled:
+                        os.utime(folder)  # or it would be swept away as abandoned
+                        progress.advance(written - seen)
+                        seen = written
+            if error := job.exception():
+                # Plain HTTP either works, or tells the disk's faults from the network's.
+                logger.warning("Fetching %s over HTTP after %s.", file.name, type(error).__name__)
+                progress.advance(-seen)
+                return False
+            (folder / file.name).replace(path)
+            progress.advance(file.size - seen)
+            return True
+        finally:
+            remove(folder)
+
+    def _read(self, url: str, start: int) -> Generator[bytes, None, None]:
+        headers = {**self._headers, "Accept-Encoding": "identity"}
+        if start:
+            headers["Range"] = f"bytes={start}-"
+        timeout = (_TIMEOUT, max(_TIMEOUT, constants.HF_HUB_DOWNLOAD_TIMEOUT))
+        try:
+            with self._session.get(url, headers=headers, stream=True, timeout=timeout) as reply:
+                if not reply.ok:
+                    raise self._refusal(reply.status_code, reply.headers, None)
+                skip = 0 if reply.status_code == 206 else start
+                while chunk := reply.raw.read(CHUNK, decode_content=True):
+                    if skip < len(chunk):
+                        yield chunk[skip:]
+                    skip = max(0, skip - len(chunk))
+        except (OSError, urllib3.exceptions.HTTPError) as error:
+            # Only the class: the text of these errors may hold a signed URL.
+            raise self._unreachable(type(error).__name__) from error
+
+    def _unreachable(self, cause: str) -> WorkerError:
+        return WorkerError(
+            "hub_unreachable",
+            f"{self._endpoint} did not deliver {self._repo_id} ({cause}).",
+            "Check the network and HF_ENDPOINT, or fill a volume with `vllm-worker fetch`.",
+            Blame.HOST,
+        )
+
+    def _refusal(
+        self, status: int, headers: Mapping[str, str], revision: str | None
+    ) -> WorkerError:
+        repo, reason = self._repo_id, headers.get("X-Error-Code")
+        has_token = "authorization" in self._headers
+        if status == 429:
+            hint = "Try again later." if has_token else "Set HF_TOKEN, which raises the limit."
+            message = f"The Hub is rate-limiting requests for {repo}."
+            limited = RateLimited("hub_rate_limited", message, hint, Blame.HOST)
+            if (seconds := headers.get("Retry-After", "")).isdecimal():
+                limited.retry_after = float(seconds)
+            return limited
+        if reason == "GatedRepo":
+            code, message = "model_gated", f"{repo} is gated, and "
+            message += "this token has no access." if has_token else "HF_TOKEN is not set."
+            hint = f"Accept its terms at {self._endpoint}/{repo}; set HF_TOKEN to that account's."
+        elif reason == "RevisionNotFound":
+            code, message = "revision_not_found", f"{repo} has no revision {revision}."
+            hint = "Set the revision to one of its branches, tags or commits."
+        elif status not in (401, 403, 404) or (revision is None and not reason and status != 401):
+            # Includes a download link that the CDN refuses: the next attempt gets a fresh one.
+            return self._unreachable(f"HTTP {status}")
+        elif status == 401 and has_token and reason != "RepoNotFound":
+            code, message = "hub_token_invalid", f"The Hub refused HF_TOKEN for {repo}."
+            hint = "Set HF_TOKEN to a valid token with read access."
+        elif status in (401, 403):
+            code = "model_private"
+            message = f"{repo} is private, or does not exist: the Hub does not tell which"
+            message += " to this token." if has_token else " without a token."
+            hint = "Check the spelling; for a private repo, set HF_TOKEN to a token that reads it."
+        else:
+            code, message = "model_not_found", f"{repo} is not on the Hub, nor a folder here."
+            hint = "Check the spelling, and that HF_TOKEN's account can see the repo."
+        return WorkerError(code, message, hint, Blame.DEPLOYMENT)
+
+
+def _hasher_for(file: RemoteFile) -> Hasher | None:
+    if not re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", file.digest):
+        return None
+    hasher = hashlib.sha256() if len(file.digest) == 64 else hashlib.sha1(usedforsecurity=False)
+    if file.algorithm == "git":
+        hasher.update(b"blob %d\0" % file.size)
+    return hasher
+
+
+def _bytes_under(folder: Path) -> int:
+    try:
+        return sum(path.stat().st_size for path in folder.rglob("*.incomplete"))
+    except OSError:
+        return 0

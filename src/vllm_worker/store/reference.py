@@ -1,0 +1,163 @@
+"""Decide once, first, whether a name means a folder, a Hub repo or a bucket."""
+
+import difflib
+import hashlib
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.store.listing import is_safe_name
+
+DEFAULT_REVISION = "main"
+COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_BUCKET_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def snapshot_of(self) -> "HubRepo | None":
+        """The repo and commit, if this is a snapshot inside a Hub cache."""
+        repo = self.path.parent.parent.name
+        name = repo.removeprefix("models--").replace("--", "/")
+        in_cache = self.path.parent.name == "snapshots" and repo.startswith("models--")
+        if in_cache and COMMIT.fullmatch(self.path.name) and _HUB_ID.fullmatch(name):
+            return HubRepo(name, self.path.name)
+        return None
+
+    @property
+    def name(self) -> str:
+        return self.snapshot_of.name if self.snapshot_of else self.path.name or "model"
+
+
+@dataclass(frozen=True)
+class HubRepo:
+    repo_id: str
+    revision: str = DEFAULT_REVISION
+
+    def __str__(self) -> str:
+        return self.repo_id
+
+    @property
+    def name(self) -> str:
+        return self.repo_id.replace("/", "--")
+
+
+@dataclass(frozen=True)
+class Bucket:
+    scheme: str
+    bucket: str
+    prefix: str
+    # A bucket has no history: its present content is its one branch.
+    revision = DEFAULT_REVISION
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.bucket}/{self.prefix}"
+
+    @property
+    def last_segment(self) -> str:
+        return self.prefix.rpartition("/")[2] or self.bucket
+
+    @property
+    def name(self) -> str:
+        """Has three parts, so that no Hub id can collide with it."""
+        readable = re.sub(r"[^\w.-]", "_", self.last_segment, flags=re.ASCII)[:80]
+        digest = hashlib.sha256(self.prefix.encode()).hexdigest()[:8]
+        return f"{self.scheme}--{self.bucket}--{readable}-{digest}"
+
+
+Remote = HubRepo | Bucket
+Reference = Folder | Remote
+
+
+def parse_reference(text: str, revision: str | None = None) -> Reference:
+    scheme, separator, rest = text.partition("://")
+    if separator and scheme.lower() in ("hf", "huggingface"):
+        return _hub_repo(rest.strip("/"), revision)
+    if separator:
+        return _bucket(text, scheme.lower(), rest)
+    path = Path(os.path.abspath(os.path.expanduser(text)))
+    if text and os.path.isdir(path):
+        return Folder(path)
+    if text.lower().endswith(".gguf") or re.fullmatch(r"[\w.-]+/[\w.-]+:\w+", text):
+        raise gguf_refusal(text)
+    if _looks_like_path(text, path):
+        raise _path_not_found(text, path)
+    return _hub_repo(text, revision)
+
+
+def gguf_refusal(name: object) -> WorkerError:
+    return WorkerError(
+        "gguf_unsupported",
+        f"{name} offers its weights only as GGUF, which this worker does not load.",
+        "Use the model's safetensors release; for a small one, its AWQ, GPTQ or FP8 release.",
+        Blame.DEPLOYMENT,
+    )
+
+
+def _invalid(message: str, hint: str) -> WorkerError:
+    return WorkerError("model_name_invalid", message, hint, Blame.DEPLOYMENT)
+
+
+def _hub_repo(text: str, revision: str | None) -> HubRepo:
+    if not _HUB_ID.fullmatch(text) or "--" in text or ".." in text or len(text) > 193:
+        raise _invalid(
+            f"{text!r} is neither a folder nor a Hub id.",
+            "Give a Hub id such as org/name, an absolute path, or an s3:// or tos:// URI.",
+        )
+    revision = revision or DEFAULT_REVISION
+    if not is_safe_name(revision):
+        raise _invalid(f"{revision!r} is not a revision.", "Give a branch, a tag or a commit.")
+    return HubRepo(text, revision.lower() if COMMIT.fullmatch(revision.lower()) else revision)
+
+
+def _bucket(text: str, scheme: str, rest: str) -> Bucket:
+    bucket, _, prefix = rest.partition("/")
+    if scheme not in ("s3", "tos") or not _BUCKET_NAME.fullmatch(bucket) or not rest.isprintable():
+        raise _invalid(
+            f"{text!r} is not an address that models can be fetched from.",
+            "Give s3://bucket/prefix, tos://bucket/prefix, a Hub id or a folder.",
+        )
+    return Bucket(scheme, bucket, prefix.strip("/"))
+
+
+def _looks_like_path(text: str, path: Path) -> bool:
+    if text.startswith(("/", ".", "~")) or text.count("/") > 1 or text.endswith("/"):
+        return True
+    # "models/lama" beside a folder "models/llama" is a typing slip, not a Hub id.
+    return "/" in text and bool(_close_matches(path.name, _entries(path.parent)))
+
+
+def _entries(folder: Path) -> list[str]:
+    try:
+        return sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    except (OSError, ValueError):
+        return []
+
+
+def _close_matches(name: str, entries: list[str]) -> list[str]:
+    by_lower = {entry.lower(): entry for entry in entries}
+    return [by_lower[m] for m in difflib.get_close_matches(name.lower(), by_lower, 1, 0.75)]
+
+
+def _path_not_found(text: str, path: Path) -> WorkerError:
+    hint = "Correct the path, or attach the volume that holds it."
+    if os.path.isfile(path):
+        message, hint = f"{text} is a file, not a model folder.", f"Use its folder, {path.parent}."
+    else:
+        parent = next(p for p in path.parents if os.path.isdir(p))
+        first, *rest = path.relative_to(parent).parts
+        entries = _entries(parent)
+        listed = ", ".join(entries[:12]) + (", ..." if len(entries) > 12 else "")
+        message = f"The folder {text} does not exist. {parent} holds: {listed or 'nothing'}."
+        if close := _close_matches(first, entries):
+            hint = f"Did you mean {parent.joinpath(close[0], *rest)}? {hint}"
+    return WorkerError("model_path_not_found", message, hint, Blame.DEPLOYMENT)

@@ -1,0 +1,49 @@
+"""The folder of links that the engine is given, and the fingerprint that names a plain folder."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from vllm_worker.store.disk import link_atomically, read_text, remove, write_atomically
+from vllm_worker.store.fileset import scan
+
+VIEWS = Path("views", "v1")
+_READ_WHOLE = 2**20
+_SAMPLES, _SAMPLE_SIZE = 8, 4096
+
+
+def _sample(path: Path) -> bytes:
+    with path.open("rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        if size <= _READ_WHOLE:
+            return hashlib.sha256(file.read()).digest()
+        # Two fine-tunes share their sizes and headers, so the data itself has to be sampled.
+        offsets = ((size - _SAMPLE_SIZE) * step // (_SAMPLES - 1) for step in range(_SAMPLES))
+        samples = b"".join(os.pread(file.fileno(), _SAMPLE_SIZE, offset) for offset in offsets)
+        return hashlib.sha256(b"%d\0%s" % (size, samples)).digest()
+
+
+def fingerprint(files: Mapping[str, Path]) -> str:
+    """Made of names and content alone, so a copy on another disk has the same one."""
+    names, digest = sorted(files), hashlib.sha256()
+    with ThreadPoolExecutor(8) as pool:
+        for name, sample in zip(
+            names, pool.map(_sample, map(files.__getitem__, names)), strict=True
+        ):
+            digest.update(os.fsencode(name) + b"\0" + sample)
+    return digest.hexdigest()[:40]
+
+
+def build_view(view: Path, links: Mapping[str, Path], texts: Mapping[str, str]) -> None:
+    """Updated file by file, so that an engine already reading it never finds a gap."""
+    view.mkdir(parents=True, exist_ok=True)
+    for name, target in links.items():
+        if name not in texts:
+            link_atomically(view / name, str(target))
+    for name, text in texts.items():
+        if read_text(view / name) != text:
+            write_atomically(view / name, text)
+    for name in scan(view) - links.keys():
+        remove(view / name)
