@@ -52,7 +52,7 @@ class Facts:
     sampling_params: frozenset[str]
     request_fields: Mapping[str, Mapping[str, frozenset[str]]]  # route -> field -> JSON types
     architectures: frozenset[str]  # built into vLLM
-    model_types: frozenset[str]  # built into transformers
+    model_types: frozenset[str]  # whose config classes are built into transformers or vLLM
     variables: frozenset[str] = frozenset()  # those that vLLM reads by itself
     chat_templates: frozenset[str] = frozenset()  # file names that vLLM ships
 

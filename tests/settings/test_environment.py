@@ -92,11 +92,7 @@ def test_cluster_variables_count_only_with_several_nodes(load, refusal):
     assert load(**cluster, NNODES="1").flags.keys() == {"nnodes", "served_model_name"}
     for nodes in ({"NNODES": "2"}, {"VLLM_EXTRA_ARGS": "--nnodes 2"}):
         flags = load(**cluster, **nodes).flags
-        assert (flags["node_rank"], flags["master_addr"], flags["master_port"]) == (
-            1,
-            "head",
-            29500,
-        )
+        assert [flags[name.lower()] for name in cluster] == [1, "head", 29500]
     assert "below NNODES" in refusal(NNODES="2", NODE_RANK="2")
 
 
@@ -121,7 +117,9 @@ def test_blanks_and_our_own_names_are_kept_from_vllm(load):
 
 
 def test_an_images_or_shells_variables_are_neither_read_nor_warned_of(load):
-    ambient = """PATH HOME HOSTNAME PWD OLDPWD SHLVL TERM LANG USER SHELL CONFIG HELP DEBIAN_FRONTEND
+    ambient = """
+    HF_REVISION TOS_ACCESS_KEY TOS_ENDPOINT PATH HOME
+    HOSTNAME PWD OLDPWD SHLVL TERM LANG USER SHELL CONFIG HELP DEBIAN_FRONTEND
     NVARCH NV_CUDA_CUDART_VERSION NVIDIA_VISIBLE_DEVICES CUDA_VERSION LD_LIBRARY_PATH PYTHONPATH
     TORCH_CUDA_ARCH_LIST UV_HTTP_TIMEOUT VLLM_USAGE_SOURCE TOKENIZERS_PARALLELISM SSL_CERT_FILE
     HF_HOME HF_HUB_CACHE HF_HUB_OFFLINE HF_TOKEN_PATH HF_ENDPOINT RUNPOD_API_KEY PUBLIC_KEY MAX_JOBS

@@ -32,15 +32,17 @@ def describe() -> dict[str, Any]:
     from vllm.model_executor.models.registry import ModelRegistry
     from vllm.sampling_params import SamplingParams
     from vllm.transformers_utils.chat_templates.registry import CHAT_TEMPLATES_DIR
+    from vllm.transformers_utils.config import _CONFIG_REGISTRY
 
+    parser = make_parser()  # first, because it loads the plugins that add to the registries
     return {
         "format": FORMAT,
         "vllm_version": vllm.__version__,
-        "flags": [dataclasses.asdict(flag) for flag in _flags(make_parser())],
+        "flags": [dataclasses.asdict(flag) for flag in _flags(parser)],
         "sampling_params": [n for n in SamplingParams.__struct_fields__ if not n.startswith("_")],
         "request_fields": {route: _fields(*model) for route, model in _REQUEST_MODELS.items()},
         "architectures": sorted(ModelRegistry.get_supported_archs()),
-        "model_types": sorted(CONFIG_MAPPING_NAMES),
+        "model_types": sorted({*CONFIG_MAPPING_NAMES, *_CONFIG_REGISTRY}),
         "variables": sorted(envs.environment_variables),
         "chat_templates": sorted(path.name for path in CHAT_TEMPLATES_DIR.glob("*.jinja")),
     }

@@ -28,7 +28,7 @@ _LISTENER_FLAG = re.compile(
 # Kubernetes describes each Service to every pod: one named `vllm` sets VLLM_PORT=tcp://...
 _SERVICE_ADDRESS = re.compile(r"(tcp|udp|sctp)://\S+:\d+")
 _SERVICE_NAME = re.compile(r".+_(SERVICE_(HOST|PORT(_\w+)?)|PORT_\d+_(TCP|UDP|SCTP)(_\w+)?)")
-_OTHER_TOOLS = ("RUNPOD_", "NVIDIA_", "NV_", "CUDA_", "NCCL_", "AWS_", "KUBERNETES_")
+_OTHER_TOOLS = ("RUNPOD_", "NVIDIA_", "NV_", "CUDA_", "NCCL_", "AWS_", "TOS_", "DOWNLOADER_")
 _MISTAKEN = {
     "MODEL": "MODEL_NAME",
     "MODEL_ID": "MODEL_NAME",
