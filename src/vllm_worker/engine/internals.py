@@ -39,6 +39,7 @@ def inspecting_models_cheaply(
     """
     if not _ENABLED:
         return contextlib.nullcontext()
+    registry._try_inspect_model_cls.cache_clear()  # a failed start may have read a stale entry
     if in_process or current_platform.is_cpu():
         return _replaced(registry, "_run_in_subprocess", lambda inspect: inspect())
     stock = registry._run_in_subprocess
