@@ -106,10 +106,11 @@ def _zero_the_kv_cache_lazily() -> None:
 @contextlib.contextmanager
 def _while_the_engine_loads(config: Any, modules: Sequence[str]) -> Iterator[None]:
     """Moves this process's slow chores from before and after its wait for the engine into it."""
-    from vllm.renderers import hf
+    from vllm.renderers import base, hf
     from vllm.v1.engine import utils
 
-    wait_for_engine, copy_tokenizer = utils.wait_for_engine_startup, hf.maybe_make_thread_pool
+    renderer = base if hasattr(base, "maybe_make_thread_pool") else hf  # hf before 0.35
+    wait_for_engine, copy_tokenizer = utils.wait_for_engine_startup, renderer.maybe_make_thread_pool
     chores: list[Callable[[], Any]] = [lambda: _import_quietly(modules)]
 
     def copy_tokenizer_later(*args: Any) -> None:
@@ -127,7 +128,7 @@ def _while_the_engine_loads(config: Any, modules: Sequence[str]) -> Iterator[Non
     copier = copy_tokenizer if config.model_config.is_multimodal_model else copy_tokenizer_later
     with (
         _replaced(utils, "wait_for_engine_startup", wait_and_work),
-        _replaced(hf, "maybe_make_thread_pool", copier),
+        _replaced(renderer, "maybe_make_thread_pool", copier),
     ):
         yield
     for chore in chores:  # an executor that never waited
