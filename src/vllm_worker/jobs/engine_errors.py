@@ -14,6 +14,7 @@ _RETRY = "Send the job again. If this repeats, see the worker's log."
 # vLLM reports each validation fault as the repr of a dict.
 _FAULT = re.compile(r"""'loc': (['"])(.*?)\1, 'msg': (['"])(.*?)\3(?:, '|\})""")
 _ECHOED_VALUE = re.compile(r" \(parameter=.*\)$", re.DOTALL)
+_PYTHON_REPR = re.compile(r":? \{'.*|:? <_?[a-z][\w.]* object[^>]*>", re.DOTALL)
 _TOO_LONG = re.compile(r"maximum (context|model) length|max_model_len|longer than the max", re.I)
 _MEDIA_REFUSED = re.compile(r"not a public address|allowed-local-media-path|allowed domains")
 _MEDIA_FAILED = re.compile(
@@ -51,6 +52,7 @@ def _readable(message: str) -> str:
     if faults:
         message = "; ".join(list(faults)[:5])
     message = message.partition("Traceback (most recent call last)")[0]
+    message = _PYTHON_REPR.sub("", message[:20_000])
     return _ECHOED_VALUE.sub("", message).strip()[:_MAX_MESSAGE_CHARACTERS]
 
 

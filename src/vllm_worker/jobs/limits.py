@@ -22,7 +22,13 @@ MAX_RESULT_BYTES = 19_900_000
 MAX_BACKLOG_BYTES = 32_000_000
 
 
-def check_values(value: object) -> None:
+# These may hold schemas or free-form data, which reach the engine's process as text.
+_FREE_FORM = frozenset(
+    {"messages", "input", "tools", "response_format", "structured_outputs", "text", "output_config"}
+)
+
+
+def check_values(value: object, *, bound_integers: bool = False) -> None:
     """Refuse deep nesting and numbers JSON lacks, level by level so as not to recurse."""
     level: list[Any] = [value]
     for _ in range(MAX_NESTING + 1):
@@ -35,6 +41,8 @@ def check_values(value: object) -> None:
                 below += item
             elif kind is float and not math.isfinite(item):
                 raise invalid("The input holds NaN or Infinity.", "Send finite numbers only.")
+            elif bound_integers and kind is int and not -(2**63) <= item < 2**63:
+                raise invalid("The input holds an integer of over 64 bits.", "Send a smaller one.")
         if not below:
             return
         level = below
@@ -59,7 +67,8 @@ def check_size(body: bytes) -> None:
 
 
 def encode_body(body: Json) -> bytes:
-    check_values(body)  # again: values that came quoted have been unpacked since
+    # vLLM accepts any integer, and then fails to send it to its engine's process.
+    check_values([body[name] for name in body.keys() - _FREE_FORM], bound_integers=True)
     try:
         encoded = msgspec.json.encode(body)
     except UnicodeError:

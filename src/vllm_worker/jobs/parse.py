@@ -94,6 +94,10 @@ def _prepared(body: Json, target: Target, context: JobContext) -> Json:
         # OpenAI's clients unpack extra_body themselves; JSON written by hand keeps the wrapper.
         for name, value in as_object("extra_body", body.pop("extra_body", None)).items():
             put(body, name, value)
+        # vLLM looks into lists and objects before it checks their type, and trips.
+        for name, types in context.facts.request_fields.get(target.route, {}).items():
+            if body.get(name) is not None and types <= {"array", "object", "null"}:
+                body[name] = as_type(name, body[name], types)
         translate_structured_output(body, target.route)
         body["model"] = body.get("model") or context.served_model
     return body

@@ -12,18 +12,17 @@ Usage = tuple[int, int]
 
 
 def whole_output(body: bytes, content_type: str, request: Request, context: JobContext) -> Output:
-    if content_type.startswith("text/"):
-        return body.decode(errors="replace")
-    if not body and request.method == "GET":
-        return {"status": "ok"}  # /health and /ping answer with a status alone
-    if body and "json" not in content_type:
+    if content_type.startswith("text/") or not content_type:
+        # /health and /ping answer with a status alone.
+        return body.decode(errors="replace") or {"status": "ok"}
+    if "json" not in content_type:
         raise refuse(
             "unsupported_field",
             "The reply is binary, and a job's output must be JSON.",
             'Set "encoding_format" to "float" or "base64".',
         )
     try:
-        reply = msgspec.json.decode(body) if body or "json" in content_type else {"status": "ok"}
+        reply = msgspec.json.decode(body)
     except (ValueError, msgspec.DecodeError):
         raise engine_errors.cut_short() from None
     if not isinstance(reply, dict):

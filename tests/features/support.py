@@ -1,0 +1,26 @@
+from typing import Any
+
+from tests.harness import Endpoint
+
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+GREEDY = {"temperature": 0, "max_tokens": 8}
+
+
+def output_of(endpoint: Endpoint, job: object) -> Any:
+    """The one output of a job that must succeed."""
+    reply = endpoint.runsync(job)
+    assert reply["status"] == "COMPLETED", reply
+    (output,) = reply["output"]
+    return output
+
+
+def streamed(endpoint: Endpoint, job: dict[str, Any]) -> list[Any]:
+    """What a reader of /stream gets from a job that must succeed."""
+    job_id = endpoint.run(job)
+    outputs = list(endpoint.stream(job_id))
+    assert endpoint.status(job_id)["status"] == "COMPLETED", endpoint.status(job_id)
+    return outputs
+
+
+def chat_text(chunks: Any) -> str:
+    return "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices)

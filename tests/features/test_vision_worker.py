@@ -1,0 +1,93 @@
+"""One worker on a vision model, with both stream formats changed from their defaults."""
+
+import base64
+import io
+import json
+import socket
+
+import pytest
+from PIL import Image
+
+from tests.features.support import GREEDY, output_of, streamed
+from tests.harness import Endpoint, error_of
+
+pytestmark = pytest.mark.engine
+
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+@pytest.fixture(scope="module")
+def worker():
+    with Endpoint(
+        MODEL_NAME=VISION_MODEL,
+        LIMIT_MM_PER_PROMPT="image=1",
+        # One tile a picture, where the default is 17.
+        MM_PROCESSOR_KWARGS=json.dumps({"size": {"longest_edge": 512}}),
+        NATIVE_STREAM_FORMAT="sse",
+        RAW_OPENAI_OUTPUT="0",
+    ) as running:
+        yield running.wait_ready()
+
+
+def picture(colour):
+    file = io.BytesIO()
+    Image.new("RGB", (64, 64), colour).save(file, "PNG")
+    return file.getvalue()
+
+
+def about(url):
+    image = {"type": "image_url", "image_url": {"url": url}}
+    content = [image, {"type": "text", "text": "What color is this image?"}]
+    return {"messages": [{"role": "user", "content": content}], **GREEDY}
+
+
+def about_colour(colour):
+    return about(f"data:image/png;base64,{base64.b64encode(picture(colour)).decode()}")
+
+
+def text_of(events):
+    return "".join(event["choices"][0]["delta"].get("content") or "" for event in events)
+
+
+@pytest.mark.parametrize("colour", ["red", "blue"])
+def test_the_model_sees_the_picture(worker, colour):
+    create = worker.openai_client().chat.completions.create
+    reply = create(model=VISION_MODEL, **about_colour(colour))
+    assert colour in reply.choices[0].message.content.lower()
+
+
+def test_a_native_stream_is_sse_on_request(worker):
+    job = about_colour("red")
+    *events, done, _ = "".join(streamed(worker, job | {"stream": True})).split("\n\n")
+    assert done == "data: [DONE]"
+    text = text_of(json.loads(event.removeprefix("data: ")) for event in events)
+    assert text == output_of(worker, job)["choices"][0]["message"]["content"]
+
+
+def test_an_openai_stream_is_lists_of_objects_on_request(worker):
+    batches = streamed(worker, {"openai_input": about_colour("red") | {"stream": True}})
+    assert "red" in text_of(event for batch in batches for event in batch).lower()
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+def test_a_private_url_is_refused_without_a_connection(worker, host):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        job = about(f"http://{host}:{listener.getsockname()[1]}/a.png")
+        tokenize = {"route": "/tokenize", "body": {"messages": job["messages"]}}
+        for shape in (job, tokenize):
+            assert error_of(worker.runsync(shape))["code"] == "media_refused"
+        listener.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+
+
+def test_a_local_file_is_refused(worker, tmp_path):
+    (tmp_path / "a.png").write_bytes(picture("red"))
+    error = error_of(worker.runsync(about((tmp_path / "a.png").as_uri())))
+    assert (error["code"], error["retryable"]) == ("media_refused", False)
+
+
+def test_a_damaged_picture_fails_its_job(worker):
+    error = error_of(worker.runsync(about("data:image/png;base64,AAAA")))
+    assert (error["code"], error["retryable"]) == ("media_unreadable", False)
+    assert "<_io" not in error["message"]
