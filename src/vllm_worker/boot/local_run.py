@@ -24,7 +24,8 @@ def read_job(argument: str) -> dict[str, Any]:
     source, text = "--test_input", argument
     try:
         if not argument.lstrip().startswith(("{", "[", '"', "'")):
-            source, text = argument, decode_text(Path(argument).read_bytes())
+            source = argument
+            text = decode_text(Path(argument).read_bytes())
         job = json.loads(text)
     except OSError as error:
         raise _bad_input(f"{source[:80]} cannot be read: {error.strerror}.") from None
@@ -43,7 +44,10 @@ def generated_text(output: Any) -> str:
     """The first choice's text in an output of any shape, for a person to watch."""
     if isinstance(output, str):
         events = [line[5:] for line in output.split("\n") if line.startswith("data: {")]
-        return "".join(generated_text(json.loads(event)) for event in events)
+        try:
+            return generated_text([json.loads(event) for event in events])
+        except ValueError:  # a slice of an event too large for one output
+            return ""
     if isinstance(output, list):
         return "".join(map(generated_text, output))
     choices = output.get("choices") if isinstance(output, dict) else None

@@ -15,7 +15,7 @@ from vllm_worker.boot.files import FilePreparation, Files
 from vllm_worker.boot.phases import Phases
 from vllm_worker.boot.startup_cache import StartupCache, cache_key
 from vllm_worker.boot.worker import Worker
-from vllm_worker.engine.defaults import cpu_dtype, with_defaults
+from vllm_worker.engine.defaults import cpu_dtype, memory_savings, with_defaults
 from vllm_worker.engine.device import describe_device, installed_version
 from vllm_worker.engine.environment import prepare_environment
 from vllm_worker.engine.loading import import_vllm
@@ -50,6 +50,9 @@ class Starter:
         self.is_head = is_head(os.environ)
         self._takes_queue_jobs = takes_queue_jobs
         self._environ = dict(os.environ)  # as the owner set it; vLLM and we both add to it
+        self._out_of_memory_count = 0
+        self._has_run_engine = False
+        self._node_fault: WorkerError | None = None
         self._refused: tuple[list[str], str, WorkerError] | None = None
 
     def read_settings(self) -> Settings:
@@ -63,6 +66,8 @@ class Starter:
         return settings
 
     async def start(self, settings: Settings) -> Worker:
+        if self._node_fault:
+            raise self._node_fault
         bystanders = descendants()
         cluster = Cluster(settings.flags)
         try:
@@ -70,18 +75,20 @@ class Starter:
         except WorkerError as error:
             cluster.give_up(error)
             kill_descendants(spare=bystanders)
+            if not cluster.has_other_nodes:  # nodes must keep the same flags
+                self._out_of_memory_count += error.code == "out_of_memory"
+            elif error.blame is Blame.DEPLOYMENT:
+                self._node_fault = error  # the other nodes exit, so there is no checking again
             raise
 
     async def _start(self, settings: Settings, cluster: Cluster) -> Worker:
-        os.environ.clear()
-        os.environ.update(self._environ)
+        for name in settings.engine_env_removals:
+            os.environ.pop(name, None)
         cache = _startup_cache(settings)
         preparation = FilePreparation(settings, self._facts, cache)
         preparation.wait_until_sound()
         self.phases.done("check")
 
-        for name in settings.engine_env_removals:
-            os.environ.pop(name, None)
         os.environ.update(engine_environment(settings) | cache.environment(self._environ))
         prepare_environment(settings.flags)
         fitness = Child("checks the host", _check_fitness) if self._takes_queue_jobs else None
@@ -92,7 +99,10 @@ class Starter:
         if fitness:  # it allocates on the GPU, so it must be gone before vLLM measures memory
             fitness.receive()
             fitness.stop()
-        argv = to_argv(_engine_flags(settings, files.models), self._facts)
+        flags = _engine_flags(settings, files.models)
+        if savings := memory_savings(flags, self._out_of_memory_count):
+            logger.warning("memory ran out, so this start uses %s", savings)
+        argv = to_argv(flags | savings, self._facts)
         cluster.agree_on(files.models.identity, str(files.models.flags["model"]))
         self.phases.done("wait")
 
@@ -120,8 +130,8 @@ class Starter:
         identity = files.models.identity
         if self._refused and self._refused[:2] == (argv, identity):
             raise self._refused[2]
-        # Other nodes would have to start again too, which the next attempt does.
-        suspect_cache = files.cache_state in ("hit", "local") and not cluster.has_other_nodes
+        suspect_cache = files.cache_state in ("hit", "local") and not self._has_run_engine
+        self._has_run_engine = True
         bystanders = descendants()
         while True:
             engine = Engine()
@@ -134,9 +144,11 @@ class Starter:
                     if error.blame is Blame.DEPLOYMENT:
                         self._refused = (argv, identity, error)
                     raise
-            logger.warning("start-up cache set aside; starting once more without it")
+                logger.warning("start-up cache set aside, in case it caused that failure")
+                cache.set_aside(identity)
+                if cluster.has_other_nodes:  # they can only start again together
+                    raise
             kill_descendants(spare=bystanders)
-            cache.set_aside(identity)
             suspect_cache = False
 
 

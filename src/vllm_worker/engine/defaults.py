@@ -7,6 +7,7 @@ from typing import Any
 _CPU_KV_CACHE_BYTES = 2 * 2**30
 # vLLM's word for "the model's full context, or as much of it as fits in memory".
 FIT_CONTEXT = -1
+_SAVINGS = (("max_num_seqs", 32), ("enforce_eager", True))
 
 
 def with_defaults(flags: Mapping[str, Any], *, on_cpu: bool) -> dict[str, Any]:
@@ -17,6 +18,11 @@ def with_defaults(flags: Mapping[str, Any], *, on_cpu: bool) -> dict[str, Any]:
         if "gpu_memory_utilization" not in flags and not os.environ.get("VLLM_CPU_KVCACHE_SPACE"):
             defaults["kv_cache_memory_bytes"] = _CPU_KV_CACHE_BYTES
     return {**defaults, **flags}
+
+
+def memory_savings(flags: Mapping[str, Any], failures: int) -> dict[str, Any]:
+    """What to give up after so many starts ran out of memory. The owner's flags stand."""
+    return {name: value for name, value in _SAVINGS[:failures] if name not in flags}
 
 
 def cpu_dtype(cpu_info: str, model_config: Mapping[str, Any]) -> str:

@@ -33,6 +33,8 @@ except ModuleNotFoundError:  # its place before 0.35
 
 logger = logging.getLogger(__name__)
 
+# The owner's choice, read before vLLM writes its own there.
+_START_METHOD = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD")
 _APP = "vllm.entrypoints.launchers.app"
 _APP_STATE = "vllm.entrypoints.launchers.api_server.app_state"
 
@@ -95,12 +97,11 @@ class Engine:
         args = parse_arguments(argv)
         engine_args = AsyncEngineArgs.from_cli_args(args)
         cli_args.propagate_flash_late_interaction(args, engine_args)
-        start_method = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD")
         with internals.inspecting_models_cheaply():
             config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
         phase_done("configure")
 
-        with internals.forking_the_engine(config, start_method, then_import=(_APP, _APP_STATE)):
+        with internals.forking_the_engine(config, _START_METHOD, then_import=(_APP, _APP_STATE)):
             self._llm = AsyncLLMEngine.from_vllm_config(
                 config,
                 usage_context=UsageContext.OPENAI_API_SERVER,

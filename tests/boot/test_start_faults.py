@@ -1,0 +1,110 @@
+"""What a real worker process does when it cannot start."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.boot.support import GREEDY, has_loaded_torch, linked_model
+from tests.harness import START_TIMEOUT, Endpoint, error_of, native_text
+
+TOKEN = "hf_ThisMustNeverBePrinted0123456789"
+
+
+def test_bad_settings_are_answered_without_loading_torch():
+    with Endpoint(MAX_CONCURRENCY="many", HF_TOKEN=TOKEN) as endpoint:
+        error = error_of(endpoint.runsync(GREEDY))
+        assert (error["code"], error["retryable"]) == ("invalid_settings", False)
+        assert "MAX_CONCURRENCY" in error["message"]
+        assert not has_loaded_torch(endpoint.worker.pid)
+        assert TOKEN not in endpoint.log
+
+
+def test_an_unset_model_is_an_error_on_the_platform():
+    with Endpoint(MODEL_NAME=None) as endpoint:
+        assert "MODEL_NAME" in error_of(endpoint.runsync(GREEDY))["message"]
+
+
+def test_a_faulty_worker_takes_one_job_at_a_time_and_exits_when_idle(tmp_path):
+    model = linked_model(tmp_path / "model", without=["model.safetensors"])
+    with Endpoint(MODEL_NAME=model, STARTUP_FAULT_IDLE_TIMEOUT="1") as endpoint:
+        first, second = endpoint.run(GREEDY), endpoint.run(GREEDY)
+        assert error_of(endpoint.wait(first))["code"] == "model_incomplete"
+        assert endpoint.status(second)["status"] == "IN_QUEUE"
+        assert not has_loaded_torch(endpoint.worker.pid)
+        assert error_of(endpoint.wait(second))["code"] == "model_incomplete"
+        assert endpoint.wait_exit() == 0
+
+
+def test_a_start_past_its_deadline_exits_and_takes_no_job():
+    with Endpoint(VLLM_STARTUP_TIMEOUT="1") as endpoint:
+        job = endpoint.run(GREEDY)
+        assert endpoint.wait_exit() == 1
+        assert "startup_timeout" in endpoint.log
+        assert endpoint.status(job)["status"] == "IN_QUEUE"
+        assert endpoint.worker.orphans == []
+
+
+@pytest.mark.engine
+def test_each_repair_is_noticed_until_the_same_process_serves(tmp_path):
+    folder = tmp_path / "model"
+    model = linked_model(folder, without=["model.safetensors"], intermediate_size=4096)
+    with Endpoint(MODEL_NAME=model, STARTUP_FAULT_IDLE_TIMEOUT="600") as endpoint:
+        assert error_of(endpoint.runsync(GREEDY))["code"] == "model_incomplete"
+
+        # Only the engine's own process can find that the weights do not match this config.
+        linked_model(folder, intermediate_size=4096)
+        error = error_of(endpoint.runsync(GREEDY, timeout=300))
+        assert error["code"] == "engine_start_failed"
+        assert "4096" in error["message"]
+        assert "root cause above" not in error["message"]
+
+        starts = endpoint.log.count("vLLM failed to start")
+        assert error_of(endpoint.runsync(GREEDY)) == error
+        assert endpoint.log.count("vLLM failed to start") == starts
+
+        linked_model(folder)
+        assert native_text(endpoint.runsync(GREEDY, timeout=300)["output"]).startswith(" Paris")
+        jobs = [endpoint.run({"prompt": "Hi", "max_tokens": 2}) for _ in range(3)]
+        assert {endpoint.wait(job)["status"] for job in jobs} == {"COMPLETED"}
+        assert len(endpoint.workers) == 1
+
+
+@pytest.mark.engine
+def test_a_context_that_was_set_too_long_is_answered_with_one_that_fits():
+    variables = {"MAX_MODEL_LEN": "8192", "KV_CACHE_MEMORY_BYTES": "40000000"}
+    with Endpoint(**variables) as endpoint:
+        error = error_of(endpoint.runsync(GREEDY, timeout=300))
+        assert error["code"] == "context_too_long"
+        # 30 layers of 3 heads of 64 floats, for keys and for values.
+        assert 0 < int(re.search(r"MAX_MODEL_LEN=(\d+)", error["hint"])[1]) <= 40_000_000 / 46_080
+
+
+@pytest.mark.engine
+def test_a_fault_of_the_host_is_retried_and_then_no_job_is_taken():
+    with Endpoint(KV_CACHE_MEMORY_BYTES=str(2**50)) as endpoint:
+        job = endpoint.run(GREEDY)
+        assert endpoint.wait_exit(START_TIMEOUT) == 1
+        assert endpoint.log.count("start failed, trying again") == 2
+        assert "out_of_memory" in endpoint.log
+        assert "this start uses {'max_num_seqs': 32}" in endpoint.log
+        assert endpoint.status(job)["status"] == "IN_QUEUE"
+        assert endpoint.worker.orphans == []
+
+
+@pytest.mark.engine
+def test_a_failed_fitness_check_ends_the_worker_before_any_engine_starts(tmp_path):
+    script = Path(tmp_path, "unfit.py")
+    script.write_text(
+        "import runpod\n"
+        "from vllm_worker.commands.run import main\n"
+        "runpod.serverless.register_fitness_check(lambda: 1 / 0)\n"
+        "main()\n"
+    )
+    with Endpoint(command=[sys.executable, str(script)]) as endpoint:
+        job = endpoint.run(GREEDY)
+        assert endpoint.wait_exit(START_TIMEOUT) == 1
+        assert "Fitness check failed" in endpoint.log
+        assert "EngineCore" not in endpoint.log
+        assert endpoint.status(job)["status"] == "IN_QUEUE"
