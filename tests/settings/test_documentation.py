@@ -14,7 +14,7 @@ def examples(language):
 
 def test_the_configuration_page_matches_the_code(facts):
     page = PAGE.read_text()
-    assert render(page, facts) == page, "run: python -m builder.configuration_page"
+    assert render(page, facts) == page, "run `make docs`"
 
 
 @pytest.mark.parametrize("example", examples("dotenv"))

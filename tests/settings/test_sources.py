@@ -48,6 +48,8 @@ def test_a_config_file_reads_the_same_however_it_was_saved(load, saved, encoding
     [
         ("seed: 1\n# caf\u00e9".encode("cp1252"), "line 2 is not valid UTF-8"),
         ("seed: 1\n\tdtype: half", "not valid YAML: line 2"),
+        ("seed:\xa01\ndtype: half", "replace its no-break spaces"),
+        ("speculative-config: {method: ngram.}", "did you mean ngram?"),
         ("- seed", "must hold lines"),
         ("max-model-length: 5", "did you mean --max-model-len?"),
         ("dtype: [half]", "must be one of"),

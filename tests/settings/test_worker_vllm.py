@@ -108,6 +108,7 @@ def test_renamed_variables_are_translated_and_yield_to_the_new_name(load):
     flags = load(TASK="Embed", VLLM_ATTENTION_BACKEND="FLASHINFER", CONVERT="classify").flags
     assert (flags["runner"], flags["convert"]) == ("pooling", "classify")
     assert flags["attention_backend"] == "FLASHINFER"
+    assert load(LOAD_FORMAT="bitsandbytes").flags["quantization"] == "bitsandbytes"
 
 
 @pytest.mark.engine

@@ -99,7 +99,12 @@ def _parse_yaml(text: str) -> dict[str, Any]:
         return dict(_pairs(root, yaml.SafeLoader("")))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise BadValue(f"is not valid YAML: line {line}: {error.problem}") from error
+        # Both look like ordinary spaces in an editor, and YAML's own words do not name them.
+        suspects = {"\t": "tabs", "\xa0": "no-break spaces"}
+        advice = "".join(
+            f"; replace its {name} with spaces" for c, name in suspects.items() if c in text
+        )
+        raise BadValue(f"is not valid YAML: line {line}: {error.problem}{advice}") from error
     except BadValue:
         raise
     except (yaml.YAMLError, ValueError, RecursionError) as error:

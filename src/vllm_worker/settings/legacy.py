@@ -87,6 +87,8 @@ def apply_renamed(draft: Draft, given: Mapping[str, str]) -> None:
     for name, flag in _RENAMED.items():
         if name in given and flag in draft.facts.flags:
             draft.give(flag, given[name], name)
+    if clean(given.get("LOAD_FORMAT", "")).lower() == "bitsandbytes":
+        draft.give("quantization", "bitsandbytes", "LOAD_FORMAT")
     task = clean(given.get("TASK", "auto")).lower()
     for flag, value in _TASKS.get(task, {}).items():
         draft.give(flag, value, "TASK")
@@ -97,7 +99,7 @@ def apply_renamed(draft: Draft, given: Mapping[str, str]) -> None:
 
 def apply_speculation(draft: Draft, given: Mapping[str, str]) -> None:
     """Fold single variables into SPECULATIVE_CONFIG."""
-    shapes = {"method": draft.facts.flags.get("spec_method", TEXT), "model": TEXT}
+    shapes = {"method": draft.facts.flags["spec_method"], "model": TEXT}
     old = {
         name: value
         for name, key in _SPECULATIVE_KEYS.items()

@@ -194,7 +194,7 @@ def _check_flags(draft: Draft) -> None:
     flags, sources = draft.flags, draft.sources
     draft.refine("hf_token", _token)
     draft.refine("chat_template", lambda text: load_chat_template(text, draft.facts.chat_templates))
-    draft.refine("speculative_config", _with_draft_repo)
+    draft.refine("speculative_config", lambda config: _speculation(config, draft))
     draft.check_parser_names()
     for name, needed in _NEEDS.items():
         if flags.get(name) and not flags.get(needed):
@@ -211,7 +211,11 @@ def _check_flags(draft: Draft) -> None:
             draft.faults.append(f"{sources['lora_modules']} {fault}.")
 
 
-def _with_draft_repo(config: dict[str, Any]) -> dict[str, Any]:
-    if not isinstance(config.get("model"), str):
-        return config
-    return {**config, "model": _repo_on_main(config["model"], "revision in SPECULATIVE_CONFIG")}
+def _speculation(config: dict[str, Any], draft: Draft) -> dict[str, Any]:
+    config = dict(config)
+    if isinstance(config.get("model"), str):
+        config["model"] = _repo_on_main(config["model"], "revision in SPECULATIVE_CONFIG")
+    if "method" in config:
+        source = f"method in {draft.sources['speculative_config']}"
+        config["method"] = draft.read(draft.facts.flags["spec_method"], config["method"], source)
+    return config
