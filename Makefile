@@ -28,7 +28,7 @@ check-vllm: venv
 	PATH="$(CURDIR)/.venv-uv/bin:$$PATH" $(BIN)/python builder/check_vllm.py $(ARGS)
 
 docs: setup
-	$(BIN)/python -m vllm_worker.settings.reference > docs/configuration.md
+	$(BIN)/python -m builder.configuration_page
 
 lock:
 	$(PYTHON) -m builder.lock $(ARGS)

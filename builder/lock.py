@@ -9,7 +9,10 @@ _LOCKS = {
     "cpu": ("--extra", "cpu", *_DEVELOPMENT),
     "gpu": ("--extra", "gpu", *_DEVELOPMENT),
     # What the worker needs besides vLLM. The image takes from it only what its base lacks.
-    "image": ("--constraints", lock_path("gpu")),
+    "image": (
+        *("--group", "image", "--constraints", lock_path("gpu")),
+        *("--excludes", BUILDER / "image-excludes.txt"),
+    ),
 }
 
 
