@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,7 @@ from vllm_worker.settings import Settings
 from vllm_worker.store import (
     Access,
     Folder,
-    Needs,
     Places,
-    Reference,
-    Remote,
     Resolved,
     Store,
     find_places,
@@ -28,20 +25,10 @@ from vllm_worker.store.check import is_multimodal
 from vllm_worker.store.plan import open_source
 from vllm_worker.store.reference import COMMIT
 from vllm_worker.store.store import Prepared
+from vllm_worker.store.wanted import Wanted, is_switched_on, left_to_vllm, wanted_models
 
 logger = logging.getLogger(__name__)
 
-_STREAMING_LOADERS = ("runai_streamer", "runai_streamer_sharded", "tensorizer")
-_WEIGHTS_ELSEWHERE = ("dummy", "ipc_cache")
-# For these methods of speculation, "model" names the method or a class.
-_WITHOUT_DRAFT = (
-    "ngram",
-    "ngram_gpu",
-    "[ngram]",
-    "suffix",
-    "extract_hidden_states",
-    "custom_class",
-)
 # vLLM formats these models' chats in code.
 _CHAT_WITHOUT_TEMPLATE = ("DeepseekV32", "DeepseekV4", "GptOss", "Grok")
 
@@ -56,38 +43,7 @@ class Models:
     report: dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Wanted:
-    """One model, tokenizer, adapter or draft model that the settings name."""
-
-    key: str
-    name: str
-    revision: str | None
-    needs: Needs
-    origin: str | None = None
-
-    def reference(self) -> Reference:
-        return parse_reference(self.name, self.revision)
-
-    def origin_reference(self) -> Remote | None:
-        if not self.origin:
-            return None
-        if not isinstance(self.reference(), Folder):
-            logger.warning("MODEL_ORIGIN is not used: it only completes a model that is a folder.")
-            return None
-        origin = parse_reference(self.origin, self.revision)
-        if isinstance(origin, Folder):
-            message = f"MODEL_ORIGIN is the folder {origin}."
-            hint = "Set it to a Hub id, or to an s3:// or tos:// URI."
-            raise WorkerError("model_name_invalid", message, hint, Blame.DEPLOYMENT)
-        return origin
-
-
-def _is_true(name: str) -> bool:
-    return os.environ.get(name, "").strip().lower() in ("1", "true", "yes", "on")
-
-
-def _places(settings: Settings, bake: bool = False) -> Places:
+def places_for(settings: Settings, *, bake: bool = False) -> Places:
     return find_places(
         os.environ,
         base_path=settings.base_path,
@@ -100,91 +56,29 @@ def _places(settings: Settings, bake: bool = False) -> Places:
 
 def access_for(settings: Settings) -> Access:
     token = settings.hf_token.get_secret_value() if settings.hf_token else None
-    return Access(token, offline=_is_true("HF_HUB_OFFLINE") or _is_true("TRANSFORMERS_OFFLINE"))
+    return Access(
+        token, offline=is_switched_on("HF_HUB_OFFLINE") or is_switched_on("TRANSFORMERS_OFFLINE")
+    )
 
 
-def open_store(settings: Settings, *, bake: bool = False, access: Access | None = None) -> Store:
-    places = _places(settings, bake)
+def open_store(settings: Settings, places: Places | None = None) -> Store:
+    places = places or places_for(settings)
     # The Hub's Xet client keeps its logs under HF_HOME, which may be read-only.
-    os.environ.setdefault("HF_XET_CACHE", str(places.local_dir / "hf-xet-cache"))
-    return Store(places, access or access_for(settings), refresh=settings.model_refresh)
+    os.environ["HF_XET_CACHE"] = (os.environ | writable_environment(places, os.environ))[
+        "HF_XET_CACHE"
+    ]
+    return Store(places, access_for(settings), refresh=settings.model_refresh)
 
 
 def engine_environment(settings: Settings) -> dict[str, str]:
-    environment = writable_environment(_places(settings), os.environ)
+    environment = writable_environment(places_for(settings), os.environ)
     if settings.hf_token:
         environment["HF_TOKEN"] = settings.hf_token.get_secret_value()
     return environment
 
 
-def _left_to_vllm(name: str, load_format: str) -> bool:
-    scheme = name.partition("://")[0].lower() if "://" in name else None
-    if scheme is None:
-        return _is_true("VLLM_USE_MODELSCOPE") and not os.path.isdir(name)
-    return scheme in ("gs", "az") or (scheme == "s3" and load_format in _STREAMING_LOADERS)
-
-
-def wanted_models(settings: Settings, facts: Facts) -> list[Wanted]:
-    flags = settings.flags
-    load_format = str(flags.get("load_format") or "auto").lower()
-    revision, overrides = flags.get("revision"), flags.get("hf_overrides")
-    ignored = flags.get("ignore_patterns") or ()
-    on_hub = not os.path.isdir(settings.model) and "://" not in settings.model
-    custom = flags.get("config_format") not in (None, "auto", "hf", "mistral")
-    common = Needs(
-        tokenizer=False,
-        processor=False,
-        load_format=load_format,
-        weights=load_format not in _WEIGHTS_ELSEWHERE,
-        trust_remote_code=bool(flags.get("trust_remote_code")),
-        code_revision=flags.get("code_revision"),
-        architectures=frozenset() if flags.get("model_class_overrides") else facts.architectures,
-        model_types=facts.model_types,
-    )
-
-    # The model's revision is its tokenizer's too, but means nothing in another repo.
-    tokenizer = flags.get("tokenizer") or settings.model
-    same_repo = tokenizer == settings.model or (
-        on_hub and tokenizer.lower() == settings.model.lower()
-    )
-    tokenizer_revision = flags.get("tokenizer_revision") or (revision if same_repo else None)
-    separate = not same_repo or (on_hub and (tokenizer_revision or "main") != (revision or "main"))
-    tokenizes = not flags.get("skip_tokenizer_init")
-    limits = flags.get("limit_mm_per_prompt")
-    text_only = flags.get("language_model_only") or (limits and not any(limits.values()))
-    model = replace(
-        common,
-        config=not flags.get("hf_config_path") and not custom,
-        tokenizer=tokenizes and not separate,
-        weights=common.weights and not flags.get("model_weights"),
-        processor=tokenizes and not text_only,
-        ignore_patterns=(ignored,) if isinstance(ignored, str) else tuple(ignored),
-        quantization=flags.get("quantization"),
-        hf_overrides=overrides if isinstance(overrides, dict) else {},
-        transformers_backend=flags.get("model_impl") == "transformers",
-        code_repo=settings.model if on_hub and common.code_revision else None,
-    )
-    wanted = [Wanted("model", settings.model, revision, model, settings.model_origin)]
-    if separate and tokenizes:
-        needs = replace(common, role="tokenizer", config=False, weights=False, tokenizer=True)
-        wanted.append(Wanted("tokenizer", tokenizer, tokenizer_revision, needs))
-    if config := flags.get("hf_config_path"):
-        wanted.append(
-            Wanted("hf_config_path", config, None, replace(common, role="config", weights=False))
-        )
-    for index, adapter in enumerate(flags.get("lora_modules") or ()):
-        wanted.append(Wanted(f"lora:{index}", adapter["path"], None, Needs("adapter")))
-    speculation = flags.get("speculative_config") or {}
-    draft = speculation.get("model")
-    if draft and draft not in _WITHOUT_DRAFT and speculation.get("method") not in _WITHOUT_DRAFT:
-        needs = replace(common, role="draft", code_revision=speculation.get("code_revision"))
-        draft_revision = speculation.get("revision") or (
-            revision if draft == settings.model else None
-        )
-        wanted.append(Wanted("draft", draft, draft_revision, needs))
-    return [
-        w for w in wanted if w.needs.role == "adapter" or not _left_to_vllm(w.name, load_format)
-    ]
+def wanted_by(settings: Settings, facts: Facts) -> list[Wanted]:
+    return wanted_models(settings.model, settings.model_origin, settings.flags, facts)
 
 
 def fetch_models(
@@ -216,7 +110,7 @@ def resolve_models(
 ) -> Models:
     """Blocks until all is on disk. `on_download` is called once, before any bulk download."""
     store = open_store(settings)
-    prepared = fetch_models(store, wanted_models(settings, facts), on_download)
+    prepared = fetch_models(store, wanted_by(settings, facts), on_download)
     resolved = {key: store.present(item) for key, item in prepared.items()}
     described = resolved.get("hf_config_path") or resolved.get("model")
     config = described.config if described else {}
@@ -241,7 +135,7 @@ def _engine_flags(settings: Settings, resolved: dict[str, Resolved]) -> dict[str
     if "model" in paths:
         flags |= dict.fromkeys(("revision", "code_revision", "download_dir"))
         tokenizer = settings.flags.get("tokenizer")
-        if not tokenizer or not _left_to_vllm(tokenizer, str(settings.flags.get("load_format"))):
+        if not tokenizer or not left_to_vllm(tokenizer, str(settings.flags.get("load_format"))):
             flags |= dict.fromkeys(("tokenizer", "tokenizer_revision"))
     flags |= {key: paths[key] for key in ("model", "tokenizer", "hf_config_path") if key in paths}
     if adapters := settings.flags.get("lora_modules"):

@@ -34,14 +34,14 @@ logger = logging.getLogger(__name__)
 _MD5_ETAG = re.compile(r"[0-9a-f]{32}(?:-(\d+))?")
 _RANGE_SIZE = 64 * 2**20
 _USUAL_PART_SIZES = [size * 2**20 for size in (8, 16, 5, 64, 32, 128, 100, 10, 15, 20, 50)]
-_KEYS = {
+VARIABLES = {
     "s3": ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL", "AWS_REGION"),
     "tos": ("TOS_ACCESS_KEY", "TOS_SECRET_KEY", "TOS_ENDPOINT", "TOS_REGION"),
 }
 
 
 def make_client(scheme: str, threads: int) -> Any:
-    key, secret, endpoint, region = (os.environ.get(name) or None for name in _KEYS[scheme])
+    key, secret, endpoint, region = (os.environ.get(name) or None for name in VARIABLES[scheme])
     options: dict[str, Any] = {"signature_version": "s3v4"}
     try:
         if scheme == "tos":
@@ -66,7 +66,7 @@ def make_client(scheme: str, threads: int) -> Any:
         )
         return session.client("s3", endpoint_url=endpoint, region_name=region, config=config)
     except (BotoCoreError, ValueError) as error:
-        hint = f"Check {', '.join(_KEYS[scheme])}."
+        hint = f"Check {', '.join(VARIABLES[scheme])}."
         raise WorkerError("bucket_settings_invalid", f"{error}.", hint, Blame.DEPLOYMENT) from error
 
 
@@ -119,10 +119,25 @@ class BucketSource:
         if not part_size:
             return
         if multipart:
-            found = f"{_md5(b''.join(digests)).hexdigest()}-{len(spans)}"
+            found = _multipart_etag(digests)
         else:
             found = digests[0].hex() if inline else hash_file(path, _md5(), progress)
         self._verify(file, etag, found)
+
+    def matches(self, file: RemoteFile, path: Path) -> bool | None:
+        etag = file.digest.strip('"').lower()
+        if not (part_size := self._checksum_part_size(file, etag)):
+            return None
+        if "-" not in etag:
+            return hash_file(path, _md5(), Progress()) == etag
+        digests = []
+        with path.open("rb") as local:
+            for _ in range(0, file.size, part_size):
+                part = _md5()
+                for at in range(0, part_size, CHUNK):
+                    part.update(local.read(min(CHUNK, part_size - at)))
+                digests.append(part.digest())
+        return _multipart_etag(digests) == etag
 
     def _verify(self, file: RemoteFile, etag: str, found: str) -> None:
         if found == etag:
@@ -185,7 +200,7 @@ class BucketSource:
 
     @contextmanager
     def _translated(self) -> Iterator[None]:
-        variables = ", ".join(_KEYS[self._bucket.scheme])
+        variables = ", ".join(VARIABLES[self._bucket.scheme])
         try:
             yield
         except ClientError as error:
@@ -207,8 +222,12 @@ class BucketSource:
 
     def _unreachable(self, cause: str) -> WorkerError:
         message = f"{self._client.meta.endpoint_url} did not deliver {self._bucket} ({cause})."
-        hint = f"Check the network and {_KEYS[self._bucket.scheme][2]}."
+        hint = f"Check the network and {VARIABLES[self._bucket.scheme][2]}."
         return WorkerError("bucket_unreachable", message, hint, Blame.HOST)
+
+
+def _multipart_etag(digests: list[bytes]) -> str:
+    return f"{_md5(b''.join(digests)).hexdigest()}-{len(digests)}"
 
 
 def _md5(data: bytes = b"") -> "hashlib._Hash":

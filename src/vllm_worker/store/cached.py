@@ -56,7 +56,7 @@ class CachedRepo:
             for cache in places.caches
             for folder in repo_dirs(cache, remote)
         ]
-        if isinstance(remote, HubRepo):
+        if isinstance(remote, HubRepo) and places.platform_store:
             folders = [places.platform_store]
             for part in remote.repo_id.split("/"):
                 folders = [child for folder in folders for child in _children_named(folder, part)]
@@ -100,6 +100,19 @@ class CachedRepo:
             # Two folders called "main" may hold different commits.
             return sorted(copies, key=lambda copy: -len(copy.names))[:1]
         return sorted(copies, key=lambda copy: (copy.label != "image", -len(copy.names)))
+
+    def inventory(self) -> list[dict[str, object]]:
+        return [
+            {
+                "label": shelf.label,
+                "path": str(folder),
+                "commit": commit,
+                "refs": sorted(name for name, target in shelf.refs.items() if target == commit),
+                "files": len(scan(folder)),
+            }
+            for shelf in self._shelves
+            for commit, folder in shelf.snapshots.items()
+        ]
 
     def sizes(self, commit: str) -> dict[str, int] | None:
         if not COMMIT.fullmatch(commit):

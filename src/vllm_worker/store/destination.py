@@ -92,6 +92,9 @@ class FolderDestination:
         path = self._inside(file.name)
         path.parent.mkdir(parents=True, exist_ok=True)
         verified.replace(path)
+        self.record(file)
+
+    def record(self, file: RemoteFile) -> None:
         write_atomically(self._records / file.name, file.blob)
 
     def drop_outdated(self, wanted: list[RemoteFile]) -> None:
@@ -101,9 +104,6 @@ class FolderDestination:
             if read_text(self._records / name) != current.get(name):
                 self._inside(name).unlink(missing_ok=True)
                 remove(self._records / name)
-
-    def forget(self) -> None:
-        remove(self._records)
 
     def _inside(self, name: str) -> Path:
         path = self.root / name

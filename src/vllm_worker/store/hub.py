@@ -95,6 +95,10 @@ class HubSource:
         if hasher and hasher.hexdigest() != file.digest:
             raise BadDownload("its checksum is wrong")
 
+    def matches(self, file: RemoteFile, path: Path) -> bool | None:
+        hasher = _hasher_for(file)
+        return hash_file(path, hasher, Progress()) == file.digest if hasher else None
+
     def _prefers_xet(self, file: RemoteFile) -> bool:
         # Xet, the Hub's own protocol, spreads one file over many connections. Mirrors lack it.
         enabled = self._endpoint == _OFFICIAL_HUB and not constants.HF_HUB_DISABLE_XET

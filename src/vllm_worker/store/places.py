@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vllm_worker.store.disk import looks_writable
@@ -37,7 +37,7 @@ class Places:
     targets: tuple[Cache, ...]  # in the order they are written to
     local_dir: Path
     base_path: Path
-    platform_store: Path = PLATFORM_STORE
+    platform_store: Path | None = PLATFORM_STORE
     on_platform: bool = False
 
     def can_write(self, path: Path) -> bool:
@@ -47,6 +47,14 @@ class Places:
 
     def writable_targets(self) -> list[Cache]:
         return [cache for cache in self.targets if self.can_write(cache.root)]
+
+    def for_filling(self) -> "Places":
+        """Filling a volume must neither count on this machine's disk nor fall back to it."""
+        first = self.writable_targets()[:1]
+        if not first or first[0].root.is_relative_to(self.local_dir):
+            return self
+        only = tuple(first)
+        return replace(self, caches=only, targets=only, platform_store=None)
 
 
 def _path(text: str) -> Path:
@@ -85,7 +93,7 @@ def find_places(
     baked = Cache("image", _path(environ.get("BAKED_MODEL_DIR") or str(BAKED_ROOT)))
     if bake:
         # A copy anywhere else would not be in the image.
-        return Places((baked,), (baked,), local_dir, base_path, baked.root / "none")
+        return Places((baked,), (baked,), local_dir, base_path, platform_store=None)
     local = Cache("local disk", local_dir / "hub")
     volume = Cache("volume", base_path / "huggingface-cache" / "hub")
     chosen = Cache("DOWNLOAD_DIR", _path(download_dir)) if download_dir else None

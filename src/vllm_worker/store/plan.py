@@ -1,6 +1,7 @@
 """Settle which revision to use, what is on disk and what must be fetched. Writes nothing."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.store.cached import CachedRepo
@@ -8,11 +9,12 @@ from vllm_worker.store.check import check_files
 from vllm_worker.store.fileset import Copy, FileSet, scan
 from vllm_worker.store.listing import Listing, RemoteFile
 from vllm_worker.store.needs import Findings, Needs, describe_faults, faults_error
+from vllm_worker.store.origin import check_same_weights
 from vllm_worker.store.places import Places
 from vllm_worker.store.reference import COMMIT, Folder, HubRepo, Reference, Remote, gguf_refusal
-from vllm_worker.store.selection import only_gguf, select_files
+from vllm_worker.store.selection import follow_index, only_gguf, select_files
 from vllm_worker.store.source import Access, Source
-from vllm_worker.store.weights import formats_for, indexed_shards, is_weight
+from vllm_worker.store.weights import is_weight
 
 
 def open_source(remote: Remote, access: Access) -> Source:
@@ -81,7 +83,7 @@ class Plan:
         if self.needs.weights and self._wants_weights and only_gguf(self.listing.files):
             raise gguf_refusal(self.remote)
         self.look_again()
-        self._check_origin_sizes()
+        self._refuse_to_mix()
 
     def look_again(self) -> None:
         assert self.remote and self.listing
@@ -193,7 +195,7 @@ class Plan:
             partial = [state for state in named if COMMIT.fullmatch(state.commit or "")]
             if partial := partial or (unnamed if len(unnamed) == 1 else []):
                 self._adopt(max(partial, key=lambda state: len(state.files.names)))
-        self._check_origin_sizes()
+        self._refuse_to_mix()
 
     def _list(self, source: Source, remote: Remote, refresh: bool) -> Listing:
         if self.commit and COMMIT.fullmatch(self.commit) and not refresh:
@@ -211,39 +213,21 @@ class Plan:
     def _still_missing(self, listing: Listing) -> list[RemoteFile]:
         needs = self.needs if self._wants_weights else replace(self.needs, weights=False)
         chosen = select_files(listing, needs, prefer=[self.findings.weight_format])
-        names = {file.name for file in chosen}
-        for weight_format in formats_for(needs):
-            if weight_format.index in names and (
-                shards := indexed_shards(self.files, weight_format)
-            ):
-                whole_models = {n for n in weight_format.members(names) if "model" in n}
-                names = (names - whole_models) | (listing.files.keys() & shards)
+        names = {file.name for file in follow_index(chosen, listing, self.files, needs)}
         # Whatever the check asks for by name is fetched, even if no rule above would choose it.
         names |= {
             f.name for f in self.findings.faults if not is_weight(f.name)
         } & listing.files.keys()
         return [listing.files[name] for name in sorted(names) if self.files.problem(name)]
 
-    def _check_origin_sizes(self) -> None:
-        """A folder's weights are only ever completed with weights of the same model."""
-        if not self._own or not self._wants_weights or not self.files.sizes:
-            return
-        own = self._own[0]
-        kept = [name for name in sorted(own.names) if self.files.holder(name) is own]
-        differing = [
-            name
-            for name in kept
-            if (is_weight(name) or name == "config.json" or name.endswith(".index.json"))
-            and self.files.sizes.get(name) not in (None, (own.folder / name).stat().st_size)
-        ]
-        if differing and any(map(is_weight, kept)):
-            raise WorkerError(
-                "origin_mismatch",
-                f"{self.reference} lacks weights, but its {differing[0]} differs from that of"
-                f" {self.remote} at {self.commit}, so the two cannot be combined.",
-                "Set MODEL_ORIGIN and MODEL_REVISION to exactly what the folder was copied from.",
-                Blame.DEPLOYMENT,
-            )
+    def _refuse_to_mix(self) -> None:
+        if self._own and self._wants_weights and self.commit:
+            check_same_weights(self.files, f"{self.remote} at {self.commit}", self._proof)
+
+    def _proof(self, name: str, path: Path) -> bool | None:
+        if self.source and self.listing and name in self.listing.files:
+            return self.source.matches(self.listing.files[name], path)
+        return None
 
 
 def _not_weights(name: str) -> bool:

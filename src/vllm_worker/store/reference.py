@@ -79,6 +79,8 @@ Reference = Folder | Remote
 
 
 def parse_reference(text: str, revision: str | None = None) -> Reference:
+    if "\0" in text:
+        raise _invalid(f"{text!r} holds a NUL character.", "Remove it.")
     scheme, separator, rest = text.partition("://")
     if separator and scheme.lower() in ("hf", "huggingface"):
         return _hub_repo(rest.strip("/"), revision)

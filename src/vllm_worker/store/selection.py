@@ -5,9 +5,16 @@ import re
 from collections.abc import Iterable
 from fnmatch import fnmatch
 
+from vllm_worker.store.fileset import FileSet
 from vllm_worker.store.listing import Listing, RemoteFile
 from vllm_worker.store.needs import Needs
-from vllm_worker.store.weights import TRAINING_STATE, formats_for, is_weight, offered_formats
+from vllm_worker.store.weights import (
+    TRAINING_STATE,
+    formats_for,
+    indexed_shards,
+    is_weight,
+    offered_formats,
+)
 
 # Named by what to leave out, because a model's own code may open any file beside it.
 _OTHER_RUNTIMES = re.compile(
@@ -59,6 +66,18 @@ def select_files(
     else:
         chosen = {name for name in chosen if not is_bulk(usable[name])}
     return [usable[name] for name in sorted(chosen)]
+
+
+def follow_index(
+    chosen: list[RemoteFile], listing: Listing, on_disk: FileSet, needs: Needs
+) -> list[RemoteFile]:
+    """Once the index is on disk, it and not the file names says which shards make the model."""
+    names = {file.name for file in chosen}
+    for weight_format in formats_for(needs):
+        if weight_format.index in names and (shards := indexed_shards(on_disk, weight_format)):
+            names -= {name for name in weight_format.members(names) if _WHOLE_MODEL.match(name)}
+            names |= listing.files.keys() & shards
+    return [listing.files[name] for name in sorted(names)]
 
 
 def _is_index(name: str) -> bool:

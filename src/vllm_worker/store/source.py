@@ -67,6 +67,9 @@ class Source(Protocol):
     def download(self, file: RemoteFile, commit: str, path: Path, progress: Progress) -> None:
         """Write the verified file to `path`. An OSError is always the disk's, not the network's."""
 
+    def matches(self, file: RemoteFile, path: Path) -> bool | None:
+        """Whether a file of the right size is this one. None if there is no checksum to tell."""
+
 
 def _pause_or_raise(error: WorkerError, failures: int) -> None:
     if error.blame is not Blame.HOST or failures >= len(RETRY_DELAYS):

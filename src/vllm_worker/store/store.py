@@ -1,6 +1,5 @@
 """A model reference in, a complete and checked folder out."""
 
-import errno
 import json
 import logging
 import os
@@ -20,7 +19,7 @@ from vllm_worker.store.reference import COMMIT, Folder, Reference, Remote, parse
 from vllm_worker.store.remote_code import CODE_CONFIGS
 from vllm_worker.store.selection import is_bulk
 from vllm_worker.store.source import Access
-from vllm_worker.store.transfer import Transfer, disk_error
+from vllm_worker.store.transfer import Transfer, check_room, disk_error
 from vllm_worker.store.view import VIEWS, build_view, fingerprint
 
 logger = logging.getLogger(__name__)
@@ -128,6 +127,18 @@ class Store:
             },
         )
 
+    def lack_of_room(self, plan: Plan) -> WorkerError | None:
+        """The error that fetching would end in, as far as free space tells."""
+        size = sum(file.size for file in plan.missing)
+        failures: dict[str, OSError] = {}
+        for cache in self.places.writable_targets():
+            try:
+                check_room(cache.root, size, self._reserve(cache, fallback=bool(failures)))
+                return None
+            except OSError as error:
+                failures[f"{cache.label} ({cache.root})"] = error
+        return disk_error(str(plan.remote), size, failures) if size else None
+
     def _link(self, plan: Plan, view: Path, links: dict[str, Path], texts: dict[str, str]) -> Path:
         try:
             build_view(view, links, texts)
@@ -182,8 +193,6 @@ class Store:
                 logger.warning("Cannot fetch to %s: %s", cache.root, error.strerror or error)
                 failures[f"{cache.label} ({cache.root})"] = error
                 files = destination.lacking(files)
-        if not targets:
-            failures[str(self.places.targets[-1].root)] = OSError(errno.EROFS, "cannot be written")
         raise disk_error(subject, sum(file.size for file in files), failures)
 
     def _reserve(self, cache: Cache, *, fallback: bool) -> float:

@@ -6,6 +6,7 @@ import logging
 import shutil
 import time
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from pathlib import Path
 
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.store import lease
@@ -49,7 +50,7 @@ class Transfer:
             if pending := [file for file in pending if not destination.holds(file)]:
                 destination.scratch.mkdir(parents=True, exist_ok=True)
                 _sweep(destination)
-                _check_room(destination, sum(file.size for file in pending), reserve)
+                check_room(destination.scratch, sum(file.size for file in pending), reserve)
                 self._fetch_all(pending, destination, turn)
         finally:
             turn.release()
@@ -115,8 +116,8 @@ def _sweep(destination: Destination) -> None:
                     remove(path)
 
 
-def _check_room(destination: Destination, size: int, reserve: float) -> None:
-    usage = shutil.disk_usage(nearest_existing(destination.scratch))
+def check_room(folder: Path, size: int, reserve: float) -> None:
+    usage = shutil.disk_usage(nearest_existing(folder))
     room = max(0, usage.free - int(usage.total * reserve))
     # Some FUSE file systems report a size of zero.
     if usage.total and size > room:
@@ -127,6 +128,7 @@ def _check_room(destination: Destination, size: int, reserve: float) -> None:
 def disk_error(subject: str, size: int, failures: dict[str, OSError]) -> WorkerError:
     full = any(error.errno in (errno.ENOSPC, errno.EDQUOT) for error in failures.values())
     lines = "".join(f"\n- {place}: {error.strerror or error}" for place, error in failures.items())
+    lines = lines or " no cache can be written."
     return WorkerError(
         "disk_full" if full else "disk_unwritable",
         f"{subject} needs {size} more bytes ({format_size(size)}), and no disk takes them:{lines}",

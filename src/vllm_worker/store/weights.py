@@ -103,7 +103,7 @@ def _check_format(
 ) -> tuple[list[str], list[Fault]]:
     faults, shards, why = [], None, ""
     index = weight_format.index
-    if index in files.names:
+    if index in files.names and index not in files.promised:
         if shards := indexed_shards(files, weight_format):
             why = f" (named in {index})"
         else:

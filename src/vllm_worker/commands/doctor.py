@@ -1,0 +1,140 @@
+"""`vllm-worker doctor`: where a model's files are and what is wrong. It changes nothing."""
+
+import argparse
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from typing import Any
+
+from vllm_worker.errors import WorkerError
+from vllm_worker.facts import load_facts
+from vllm_worker.logs import mask_secrets
+from vllm_worker.models import open_store, wanted_by
+from vllm_worker.settings import load_settings
+from vllm_worker.store import Places, Store
+from vllm_worker.store.cached import CachedRepo
+from vllm_worker.store.disk import format_size, nearest_existing
+from vllm_worker.store.places import Cache
+from vllm_worker.store.plan import Plan
+from vllm_worker.store.store import warnings_of
+from vllm_worker.store.wanted import Wanted
+
+_FORMAT_VERSION = 1
+Report = dict[str, Any]
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="vllm-worker doctor", description=__doc__)
+    parser.add_argument("model", nargs="?", help="a Hub id, folder or URI (default: MODEL_NAME)")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    arguments = parser.parse_args(argv)
+    report = _examine(
+        {**os.environ, **({"MODEL_NAME": arguments.model} if arguments.model else {})}
+    )
+    print(
+        mask_secrets(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(report)))
+    )
+    return 0 if report["ok"] else 1
+
+
+def _examine(environ: dict[str, str]) -> Report:
+    report: Report = {"format_version": _FORMAT_VERSION, "ok": False, "caches": [], "models": []}
+    try:
+        facts = load_facts()
+        settings = load_settings(environ, facts)
+    except WorkerError as error:
+        return {**report, "error": error.to_dict()}
+    store = open_store(settings)
+    report["caches"] = [_cache(store.places, cache) for cache in store.places.caches]
+    report["models"] = [m for item in wanted_by(settings, facts) for m in _models(store, item)]
+    return {**report, "ok": not any(model["error"] for model in report["models"]), "error": None}
+
+
+def _cache(places: Places, cache: Cache) -> Report:
+    writable = places.can_write(cache.root)
+    return {
+        "label": cache.label,
+        "path": str(cache.root),
+        "exists": os.path.isdir(cache.root),
+        "writable": writable,
+        "free_bytes": shutil.disk_usage(nearest_existing(cache.root)).free if writable else None,
+        "takes_downloads": [cache] == places.writable_targets()[:1],
+    }
+
+
+def _models(store: Store, wanted: Wanted) -> list[Report]:
+    try:
+        plan = store.plan(wanted.reference(), wanted.needs, wanted.origin_reference())
+        return [_model(store, each) for each in (plan, *store.plan_code(plan).values())]
+    except WorkerError as error:
+        return [_entry(wanted.needs.role, wanted.name, error)]
+
+
+def _entry(role: str, name: str, error: WorkerError | None) -> Report:
+    return {
+        "role": role,
+        "name": name,
+        "commit": None,
+        "download_bytes": 0,
+        **{key: [] for key in ("copies", "files", "faults", "warnings")},
+        "error": error.to_dict() if error else None,
+    }
+
+
+def _model(store: Store, plan: Plan) -> Report:
+    faults = [str(fault) for fault in plan.findings.faults] if plan.files.copies else []
+    plan.check_with_promises()
+    error = plan.error() or store.lack_of_room(plan)
+    files: list[Report] = [
+        {"name": name, "source": holder.label, "path": str(holder.folder / name)}
+        for name in sorted(plan.files.names - plan.findings.hidden)
+        if (holder := plan.files.holder(name))
+    ]
+    files += [{"name": f.name, "source": "download", "path": None} for f in plan.missing]
+    return {
+        **_entry(plan.needs.role, str(plan.reference), error),
+        "commit": plan.commit,
+        "download_bytes": sum(file.size for file in plan.missing),
+        "copies": CachedRepo(store.places, plan.remote).inventory() if plan.remote else [],
+        "files": files,
+        "faults": faults,
+        "warnings": warnings_of(plan),
+    }
+
+
+def _lines(report: Report) -> Iterator[str]:
+    if report["caches"]:
+        yield "Caches, in the order they are searched:"
+    for cache in report["caches"]:
+        state = "absent" if not cache["exists"] else "present" if cache["writable"] else "read-only"
+        if cache["writable"] and (cache["exists"] or cache["takes_downloads"]):
+            state += f", {format_size(cache['free_bytes'])} free"
+        state += ", takes downloads" if cache["takes_downloads"] else ""
+        yield f"  {cache['label']:<13}{cache['path']} ({state})"
+    for model in report["models"]:
+        yield ""
+        yield f"{model['role']} {model['name']}" + (
+            f" at {model['commit']}" if model["commit"] else ""
+        )
+        for copy in model["copies"]:
+            refs = ", ".join(copy["refs"]) or "no ref"
+            yield f"  copy in {copy['label']}: {copy['commit']} ({refs}), {copy['files']} files"
+        width = max((len(file["name"]) for file in model["files"]), default=0)
+        yield from (f"  {file['name']:<{width}}  {file['source']}" for file in model["files"])
+        yield from (f"  fault: {fault}" for fault in model["faults"])
+        yield from (f"  warning: {warning}" for warning in model["warnings"])
+        if model["error"]:
+            yield from _error_lines(model["error"])
+        elif model["download_bytes"]:
+            size = format_size(model["download_bytes"])
+            yield f"A worker would fetch {size}. Fix: none needed; `vllm-worker fetch` does it now."
+        else:
+            yield "Ready to start."
+    if report["error"]:
+        yield from _error_lines(report["error"])
+
+
+def _error_lines(error: Report) -> Iterator[str]:
+    yield f"{error['code']}: {error['message']}"
+    yield f"Fix: {error['hint']}"

@@ -1,0 +1,152 @@
+"""`vllm-worker fetch`: fill a volume, the image or a plain folder ahead of time."""
+
+import argparse
+import json
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.store import Access, Folder, HubRepo, parse_reference
+from vllm_worker.store.export import export_model
+from vllm_worker.store.listing import is_safe_name
+from vllm_worker.store.wanted import is_switched_on
+
+logger = logging.getLogger(__name__)
+
+_AIBRIX_DIR = "/tmp/aibrix/models"
+_MOST_THREADS = 256
+# The keys of --download-extra-config, and the variables they override for s3:// and for tos://.
+_EXTRA_CONFIG = {
+    "ak": ("AWS_ACCESS_KEY_ID", "TOS_ACCESS_KEY"),
+    "sk": ("AWS_SECRET_ACCESS_KEY", "TOS_SECRET_KEY"),
+    "endpoint": ("AWS_ENDPOINT_URL", "TOS_ENDPOINT"),
+    "region": ("AWS_REGION", "TOS_REGION"),
+    "hf_endpoint": ("HF_ENDPOINT",),
+    "hf_token": ("HF_TOKEN",),
+    "hf_revision": ("HF_REVISION",),
+    "num_threads": ("DOWNLOADER_NUM_THREADS",),
+    "allow_file_suffix": ("DOWNLOADER_ALLOW_FILE_SUFFIX",),
+    "force_download": ("DOWNLOADER_FORCE_DOWNLOAD",),
+}
+_TUNING = ("max_io_queue", "io_chunksize", "part_threshold", "part_chunksize")
+_TUNING_VARIABLES = (
+    "DOWNLOADER_PART_THRESHOLD",
+    "DOWNLOADER_PART_CHUNKSIZE",
+    "DOWNLOADER_S3_MAX_IO_QUEUE",
+    "DOWNLOADER_S3_IO_CHUNKSIZE",
+)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="vllm-worker fetch",
+        description="Download and check what a worker with these variables would need.",
+    )
+    add = parser.add_argument
+    add("model", nargs="?", help="a Hub id, or an s3:// or tos:// URI (default: MODEL_NAME)")
+    add("--bake", action="store_true", help="fill the image's own cache, when building an image")
+    add = parser.add_argument_group("plain files in a folder, as AIBrix's downloader").add_argument
+    add("--model-uri", help="what to fetch")
+    add("--local-dir", help=f"the parent folder (default: DOWNLOADER_LOCAL_DIR, or {_AIBRIX_DIR})")
+    add("--model-name", help="the folder's name (default: the Hub id, or the URI's last part)")
+    add("--download-extra-config", metavar="JSON", help="credentials and options")
+    add("--enable-progress-bar", action="store_true", help="progress is always logged")
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+    to_folder = arguments.model_uri or arguments.local_dir
+    if arguments.model and arguments.model_uri:
+        parser.error("give the model once, with or without --model-uri")
+    if to_folder and arguments.bake:
+        parser.error("--bake goes with neither --model-uri nor --local-dir")
+    if not to_folder and (arguments.model_name or arguments.download_extra_config):
+        parser.error("--model-name and --download-extra-config need --model-uri or --local-dir")
+    if to_folder:
+        print(_fill_folder(arguments))
+    else:
+        _fill_cache(arguments.model, bake=arguments.bake)
+    return 0
+
+
+def _fill_cache(model: str | None, *, bake: bool) -> None:
+    # Filling a plain folder needs neither the settings nor vLLM, so only this imports them.
+    from vllm_worker.facts import load_facts
+    from vllm_worker.models import fetch_models, open_store, places_for, wanted_by
+    from vllm_worker.settings import load_settings
+
+    facts = load_facts()
+    settings = load_settings({**os.environ, **({"MODEL_NAME": model} if model else {})}, facts)
+    places = places_for(settings, bake=bake).for_filling()
+    wanted = wanted_by(settings, facts)
+    if not any(item.key == "model" for item in wanted):
+        logger.warning("Not fetching %s: vLLM reads it from there itself.", settings.model)
+    for prepared in fetch_models(open_store(settings, places), wanted).values():
+        print(*(copy.folder for copy in prepared.plan.files.copies), sep="\n")
+
+
+def _invalid(message: str, hint: str) -> WorkerError:
+    return WorkerError("fetch_option_invalid", message, hint, Blame.DEPLOYMENT)
+
+
+def _variable(*names: str) -> str | None:
+    return next(filter(None, (os.environ.get(name, "").strip() for name in names)), None)
+
+
+def _apply_extra_config(text: str) -> None:
+    try:
+        options: dict[str, Any] = dict(json.loads(text).items())
+    except (ValueError, AttributeError):
+        # The text may hold keys, so it is not quoted.
+        raise _invalid("--download-extra-config is no JSON object.", "Give one.") from None
+    for key, value in options.items():
+        if key in (*_TUNING, "always_allow_file_suffix"):
+            logger.warning("%s in --download-extra-config has no effect here.", key)
+        elif key not in _EXTRA_CONFIG:
+            hint = f"Use only {', '.join(_EXTRA_CONFIG)}."
+            raise _invalid(f"--download-extra-config has the unknown key {key!r}.", hint)
+        elif value is not None:
+            setting = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+            os.environ.update(dict.fromkeys(_EXTRA_CONFIG[key], setting))
+
+
+def _threads() -> int:
+    text = _variable("DOWNLOADER_NUM_THREADS") or str(Access.threads)
+    if not text.isdecimal() or not 1 <= int(text) <= _MOST_THREADS:
+        hint = f"Give a whole number from 1 to {_MOST_THREADS}."
+        raise _invalid(f"DOWNLOADER_NUM_THREADS is {text!r}.", hint)
+    return int(text)
+
+
+def _fill_folder(arguments: argparse.Namespace) -> Path:
+    if arguments.download_extra_config:
+        _apply_extra_config(arguments.download_extra_config)
+    for variable in filter(_variable, _TUNING_VARIABLES):
+        logger.warning("%s has no effect here.", variable)
+    uri = arguments.model_uri or arguments.model or _variable("MODEL_NAME")
+    if not uri:
+        raise _invalid("No model is named.", "Give --model-uri, or set MODEL_NAME.")
+    # A source is never a folder, though the last run may have left one of the same name here.
+    address = uri if "://" in uri or uri.startswith(("/", ".", "~")) else f"hf://{uri}"
+    remote = parse_reference(address, _variable("HF_REVISION", "MODEL_REVISION"))
+    if isinstance(remote, Folder):
+        raise _invalid(f"{uri} is a folder already.", "Give a Hub id, or an s3:// or tos:// URI.")
+    name = arguments.model_name or _variable("DOWNLOADER_MODEL_NAME")
+    name = name or (remote.repo_id if isinstance(remote, HubRepo) else remote.last_segment)
+    if not is_safe_name(name := name.rstrip("/")):
+        raise _invalid(f"{name!r} is no folder name.", "Give --model-name a relative path.")
+    folder = Path(arguments.local_dir or _variable("DOWNLOADER_LOCAL_DIR") or _AIBRIX_DIR, name)
+    listed = (_variable("DOWNLOADER_ALLOW_FILE_SUFFIX") or "").split(",")
+    export_model(
+        remote,
+        folder,
+        Access(_variable("HF_TOKEN"), is_switched_on("HF_HUB_OFFLINE"), _threads()),
+        load_format=(_variable("LOAD_FORMAT") or "auto").lower(),
+        suffixes=tuple(filter(None, (suffix.strip(" *") for suffix in listed))),
+        force=is_switched_on("DOWNLOADER_FORCE_DOWNLOAD"),
+    )
+    return folder

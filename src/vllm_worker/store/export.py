@@ -1,0 +1,94 @@
+"""Fetch a model into a plain folder, as an init container does."""
+
+import logging
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+from vllm_worker.errors import Blame
+from vllm_worker.store.check import check_files
+from vllm_worker.store.damage import find_damage
+from vllm_worker.store.destination import FolderDestination
+from vllm_worker.store.fileset import Copy, FileSet, scan
+from vllm_worker.store.listing import Listing, RemoteFile
+from vllm_worker.store.needs import Needs, faults_error
+from vllm_worker.store.plan import open_source
+from vllm_worker.store.reference import Remote, gguf_refusal
+from vllm_worker.store.selection import follow_index, is_bulk, only_gguf, select_files
+from vllm_worker.store.source import Access, Source
+from vllm_worker.store.transfer import Transfer, disk_error
+
+logger = logging.getLogger(__name__)
+
+
+def export_model(
+    remote: Remote,
+    folder: Path,
+    access: Access,
+    *,
+    load_format: str = "auto",
+    suffixes: tuple[str, ...] = (),
+    force: bool = False,
+) -> None:
+    """`suffixes` picks the weight format and adds optional files. It never drops a needed one."""
+    source = open_source(remote, access)
+    listing = source.list(remote.revision)
+    if only_gguf(listing.files):
+        raise gguf_refusal(remote)
+    adapter = "adapter_config.json" in listing.files and "config.json" not in listing.files
+    needs = Needs("adapter" if adapter else "model", load_format=load_format)
+    formats = [suffix.rpartition(".")[2] for suffix in suffixes]
+    formats += ["mistral"] if "safetensors" in formats else []
+    chosen = select_files(listing, needs, prefer=formats, extra_suffixes=suffixes)
+    if suffixes and (kept := [f.name for f in chosen if not f.name.endswith(suffixes)]):
+        logger.info("Fetching beyond the filter, as the model may need them: %s", ", ".join(kept))
+
+    destination = FolderDestination(folder)
+    transfer = Transfer(source, str(remote), listing.commit, access.threads)
+    try:
+        destination.drop_outdated([] if force else list(listing.files.values()))
+        if not force:
+            _adopt_existing(source, chosen, destination)
+        transfer.run([file for file in chosen if not is_bulk(file)], destination)
+        chosen = follow_index(chosen, listing, _on_disk(folder, listing), needs)
+        bulk = list(filter(is_bulk, chosen))
+        _check(remote, _on_disk(folder, listing, promised=bulk), needs)
+        transfer.run(bulk, destination)
+    except OSError as error:
+        size = sum(file.size for file in chosen if not destination.holds(file))
+        raise disk_error(str(remote), size, {str(folder): error}) from error
+    files = _on_disk(folder, listing)
+    _check(remote, files, needs)
+    for fault in check_files(files, replace(needs, trust_remote_code=True)).faults:
+        logger.warning("%s: %s", remote, fault)
+
+
+def _adopt_existing(
+    source: Source, files: list[RemoteFile], destination: FolderDestination
+) -> None:
+    """Files that another tool put there are kept if their checksums are right."""
+
+    def adopt(file: RemoteFile) -> None:
+        path = destination.root / file.name
+        unproven = not destination.holds(file) and not find_damage(file.name, path, file.size)
+        if unproven and source.matches(file, path):
+            destination.record(file)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(adopt, files))
+
+
+def _on_disk(folder: Path, listing: Listing, promised: list[RemoteFile] | None = None) -> FileSet:
+    return FileSet(
+        [Copy("folder", folder, scan(folder))],
+        sizes={name: file.size for name, file in listing.files.items()},
+        promised=[file.name for file in promised or ()],
+    )
+
+
+def _check(remote: Remote, files: FileSet, needs: Needs) -> None:
+    # The server's settings are unknown here: it may take its tokenizer from elsewhere.
+    if faults := check_files(files, replace(needs, tokenizer=False, processor=False)).blocking:
+        hint = "The source itself is at fault: check the address, or upload the file."
+        raise faults_error(f"{remote} cannot be used", faults, hint, Blame.DEPLOYMENT)

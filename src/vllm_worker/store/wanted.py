@@ -1,0 +1,122 @@
+"""Which models, tokenizers, adapters and drafts vLLM's flags name, and what each must hold."""
+
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.facts import Facts
+from vllm_worker.store.needs import Needs
+from vllm_worker.store.reference import Folder, Reference, Remote, parse_reference
+
+logger = logging.getLogger(__name__)
+
+_STREAMING_LOADERS = ("runai_streamer", "runai_streamer_sharded", "tensorizer")
+_WEIGHTS_ELSEWHERE = ("dummy", "ipc_cache")
+# For these methods of speculation, "model" names the method or a class.
+_WITHOUT_DRAFT = (
+    "ngram",
+    "ngram_gpu",
+    "[ngram]",
+    "suffix",
+    "extract_hidden_states",
+    "custom_class",
+)
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """One model, tokenizer, adapter or draft model that the settings name."""
+
+    key: str
+    name: str
+    revision: str | None
+    needs: Needs
+    origin: str | None = None
+
+    def reference(self) -> Reference:
+        return parse_reference(self.name, self.revision)
+
+    def origin_reference(self) -> Remote | None:
+        if not self.origin:
+            return None
+        if not isinstance(self.reference(), Folder):
+            logger.warning("MODEL_ORIGIN is not used: it only completes a model that is a folder.")
+            return None
+        origin = parse_reference(self.origin, self.revision)
+        if isinstance(origin, Folder):
+            message = f"MODEL_ORIGIN is the folder {origin}."
+            hint = "Set it to a Hub id, or to an s3:// or tos:// URI."
+            raise WorkerError("model_name_invalid", message, hint, Blame.DEPLOYMENT)
+        return origin
+
+
+def is_switched_on(name: str) -> bool:
+    return os.environ.get(name, "").strip().lower() in ("1", "true", "yes", "on")
+
+
+def left_to_vllm(name: str, load_format: str) -> bool:
+    scheme = name.partition("://")[0].lower() if "://" in name else None
+    if scheme is None:
+        return is_switched_on("VLLM_USE_MODELSCOPE") and not os.path.isdir(name)
+    return scheme in ("gs", "az") or (scheme == "s3" and load_format in _STREAMING_LOADERS)
+
+
+def wanted_models(
+    name: str, origin: str | None, flags: Mapping[str, Any], facts: Facts
+) -> list[Wanted]:
+    load_format = str(flags.get("load_format") or "auto").lower()
+    revision, overrides = flags.get("revision"), flags.get("hf_overrides")
+    ignored = flags.get("ignore_patterns") or ()
+    on_hub = not os.path.isdir(name) and "://" not in name
+    custom = flags.get("config_format") not in (None, "auto", "hf", "mistral")
+    common = Needs(
+        tokenizer=False,
+        processor=False,
+        load_format=load_format,
+        weights=load_format not in _WEIGHTS_ELSEWHERE,
+        trust_remote_code=bool(flags.get("trust_remote_code")),
+        code_revision=flags.get("code_revision"),
+        architectures=frozenset() if flags.get("model_class_overrides") else facts.architectures,
+        model_types=facts.model_types,
+    )
+
+    # The model's revision is its tokenizer's too, but means nothing in another repo.
+    tokenizer = flags.get("tokenizer") or name
+    same_repo = tokenizer == name or (on_hub and tokenizer.lower() == name.lower())
+    tokenizer_revision = flags.get("tokenizer_revision") or (revision if same_repo else None)
+    separate = not same_repo or (on_hub and (tokenizer_revision or "main") != (revision or "main"))
+    tokenizes = not flags.get("skip_tokenizer_init")
+    limits = flags.get("limit_mm_per_prompt")
+    text_only = flags.get("language_model_only") or (limits and not any(limits.values()))
+    model = replace(
+        common,
+        config=not flags.get("hf_config_path") and not custom,
+        tokenizer=tokenizes and not separate,
+        weights=common.weights and not flags.get("model_weights"),
+        processor=tokenizes and not text_only,
+        ignore_patterns=(ignored,) if isinstance(ignored, str) else tuple(ignored),
+        quantization=flags.get("quantization"),
+        hf_overrides=overrides if isinstance(overrides, dict) else {},
+        transformers_backend=flags.get("model_impl") == "transformers",
+        code_repo=name if on_hub and common.code_revision else None,
+    )
+    wanted = [Wanted("model", name, revision, model, origin)]
+    if separate and tokenizes:
+        needs = replace(common, role="tokenizer", config=False, weights=False, tokenizer=True)
+        wanted.append(Wanted("tokenizer", tokenizer, tokenizer_revision, needs))
+    if config := flags.get("hf_config_path"):
+        wanted.append(
+            Wanted("hf_config_path", config, None, replace(common, role="config", weights=False))
+        )
+    for index, adapter in enumerate(flags.get("lora_modules") or ()):
+        wanted.append(Wanted(f"lora:{index}", adapter["path"], None, Needs("adapter")))
+    speculation = flags.get("speculative_config") or {}
+    draft = speculation.get("model")
+    if draft and draft not in _WITHOUT_DRAFT and speculation.get("method") not in _WITHOUT_DRAFT:
+        needs = replace(common, role="draft", code_revision=speculation.get("code_revision"))
+        draft_revision = speculation.get("revision") or (revision if draft == name else None)
+        wanted.append(Wanted("draft", draft, draft_revision, needs))
+    return [w for w in wanted if w.needs.role == "adapter" or not left_to_vllm(w.name, load_format)]

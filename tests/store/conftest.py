@@ -1,0 +1,107 @@
+import logging
+import os
+import shutil
+import subprocess
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import pytest
+
+from tests.harness import worker_environment
+from tests.store.servers import S3, Hub, seaweedfs
+from tests.store.support import REPO, needs_tool
+from vllm_worker.errors import WorkerError
+from vllm_worker.facts import Facts, load_facts
+from vllm_worker.models import Models, resolve_models
+from vllm_worker.settings import Settings, load_settings
+from vllm_worker.store import source
+
+
+class Machine:
+    """A worker's disks and variables, with nothing of the real machine's caches in sight."""
+
+    def __init__(self, root: Path, hub: Hub, facts: Facts) -> None:
+        self.root, self.facts = root, facts
+        self.base, self.local, self.baked = root / "volume", root / "local", root / "baked"
+        self.volume = self.base / "huggingface-cache" / "hub"
+        self.base.mkdir()
+        self.variables = {
+            "MODEL_NAME": REPO,
+            "BASE_PATH": str(self.base),
+            "LOCAL_CACHE_DIR": str(self.local),
+            "BAKED_MODEL_DIR": str(self.baked),
+            "XDG_CACHE_HOME": str(root / "home"),
+            "HF_ENDPOINT": hub.url,
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_HUB_DISABLE_XET": "1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+
+    def settings(self, **variables: object) -> Settings:
+        return load_settings(self.variables | {k: str(v) for k, v in variables.items()}, self.facts)
+
+    def resolve(
+        self, on_download: Callable[[], None] = lambda: None, **variables: object
+    ) -> Models:
+        return resolve_models(self.settings(**variables), self.facts, on_download)
+
+    def refusal(self, **variables: object) -> WorkerError:
+        with pytest.raises(WorkerError) as caught:
+            self.resolve(**variables)
+        return caught.value
+
+    def run(
+        self, command: Sequence[object], **variables: object
+    ) -> subprocess.CompletedProcess[str]:
+        environment = worker_environment(**self.variables) | {
+            k: str(v) for k, v in variables.items()
+        }
+        words = list(map(str, command))
+        return subprocess.run(words, env=environment, capture_output=True, text=True, timeout=600)
+
+
+@pytest.fixture(scope="session")
+def installed_facts() -> Facts:
+    return load_facts()
+
+
+@pytest.fixture
+def hub() -> Iterator[Hub]:
+    with Hub() as server:
+        yield server
+
+
+@pytest.fixture
+def machine(
+    tmp_path: Path, hub: Hub, installed_facts: Facts, monkeypatch: pytest.MonkeyPatch
+) -> Iterator[Machine]:
+    machine = Machine(tmp_path, hub, installed_facts)
+    original = dict(os.environ)
+    for name in original:
+        if name.startswith(("HF_", "HUGGINGFACE_", "TRANSFORMERS_", "AWS_", "TOS_", "DOWNLOADER_")):
+            del os.environ[name]
+    os.environ.update(machine.variables)
+    monkeypatch.setattr(source, "RETRY_DELAYS", (0, 0, 0))
+    # The commands stop the package's log from reaching pytest's capture.
+    monkeypatch.setattr(logging.getLogger("vllm_worker"), "propagate", True)
+    monkeypatch.setattr(logging.getLogger("vllm_worker"), "handlers", [logging.NullHandler()])
+    yield machine
+    monkeypatch.undo()
+    os.environ.clear()
+    os.environ.update(original)
+
+
+@pytest.fixture(scope="package")
+def s3_server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[S3]:
+    needs_tool(shutil.which("weed") is not None, "SeaweedFS (`weed` on PATH)")
+    folder = tmp_path_factory.mktemp("seaweedfs")
+    with seaweedfs(folder) as server:
+        yield server
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture
+def s3(s3_server: S3, machine: Machine) -> S3:
+    machine.variables |= s3_server.environment
+    os.environ.update(s3_server.environment)
+    return s3_server

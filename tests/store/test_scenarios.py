@@ -1,0 +1,104 @@
+"""The three reports that the store exists for, each ending in text from real vLLM."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.harness import HANDLER, MODEL, worker_environment
+from tests.store.servers import BUCKET
+from tests.store.support import COMMAND, as_json, cache, with_mounts, write
+
+pytestmark = pytest.mark.engine
+
+JOB = {"prompt": "The capital of France is", "sampling_params": {"temperature": 0, "max_tokens": 8}}
+RUN = (*HANDLER, "--test_input", json.dumps({"input": JOB}))
+CONFIG_CODE = b"""
+from transformers import LlamaConfig
+
+class FoldedConfig(LlamaConfig):
+    model_type = "folded"
+
+    def __init__(self, half_depth=1, **fields):
+        super().__init__(**{**fields, "num_hidden_layers": 2 * half_depth})
+        self.half_depth = half_depth
+"""
+
+
+@pytest.fixture(scope="module")
+def real_files() -> dict[str, Path]:
+    fetched = subprocess.run(
+        [*COMMAND, "fetch"], env=worker_environment(), stdout=subprocess.PIPE, text=True, check=True
+    )
+    folders = map(Path, fetched.stdout.splitlines())
+    return {path.name: path for folder in folders for path in folder.iterdir() if path.is_file()}
+
+
+def contents(files, *left_out):
+    return {name: path.read_bytes() for name, path in files.items() if name not in left_out}
+
+
+def edited_config(files, **changes):
+    return as_json(json.loads(files["config.json"].read_bytes()) | changes)
+
+
+def assert_answered(result):
+    assert result.returncode == 0, result.stderr[-6000:]
+    assert "Paris" in result.stdout
+
+
+def test_read_only_volume_fetches_only_the_missing_tokenizer(machine, hub, real_files):
+    commit = hub.publish(MODEL, real_files)
+    missing = {"tokenizer.json", "vocab.json", "merges.txt"}
+    cache(machine.volume, commit, contents(real_files, *missing), ref=None, repo=MODEL.lower())
+    result = machine.run(
+        [*with_mounts(read_only=machine.base), *RUN],
+        MODEL_NAME=MODEL,
+        HF_HOME=machine.volume,
+        HUGGINGFACE_HUB_CACHE=machine.volume,
+    )
+    assert_answered(result)
+    assert hub.downloads == dict.fromkeys(missing, 1)
+    assert all(commit in line for line in hub.requests if "/resolve/" in line)
+
+
+def test_a_read_only_folder_needs_no_revision_and_no_network(machine, hub, real_files):
+    folder = write(machine.root / "plain", contents(real_files))
+    assert_answered(machine.run([*with_mounts(read_only=folder), *RUN], MODEL_NAME=folder))
+    assert hub.requests == []
+
+
+def test_a_filtered_download_is_completed_from_its_bucket(machine, s3, real_files):
+    auto_map = {"AutoConfig": "configuration_folded.FoldedConfig"}
+    # Without its code this config has no known type, and the wrong number of layers.
+    config = edited_config(
+        real_files, model_type="folded", auto_map=auto_map, half_depth=15, num_hidden_layers=1
+    )
+    s3.upload(
+        "folded", real_files | {"config.json": config, "configuration_folded.py": CONFIG_CODE}
+    )
+    origin, folder = f"tos://{BUCKET}/folded/", machine.root / "folded"
+    fetch = [*COMMAND, "fetch", "--model-uri", origin, "--local-dir", machine.root]
+    assert machine.run(fetch, DOWNLOADER_ALLOW_FILE_SUFFIX="json, safetensors").returncode == 0
+    # Our fetch kept the file. The one in the report did not.
+    (folder / "configuration_folded.py").unlink()
+
+    refused = machine.run(RUN, MODEL_NAME=folder, TRUST_REMOTE_CODE="true")
+    assert refused.returncode == 1
+    assert "configuration_folded.py is missing" in refused.stdout + refused.stderr
+    completed = machine.run(
+        [*with_mounts(read_only=folder), *RUN],
+        MODEL_NAME=folder,
+        MODEL_ORIGIN=origin,
+        TRUST_REMOTE_CODE="true",
+    )
+    assert_answered(completed)
+
+
+def test_a_built_in_architecture_runs_without_its_missing_code(machine, real_files):
+    config = edited_config(real_files, auto_map={"AutoConfig": "configuration_gone.Config"})
+    folder = write(machine.root / "short", contents(real_files) | {"config.json": config})
+    result = machine.run(RUN, MODEL_NAME=folder, TRUST_REMOTE_CODE="true")
+    assert_answered(result)
+    assert "configuration_gone.py is missing" in result.stderr
