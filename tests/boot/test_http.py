@@ -41,22 +41,24 @@ def test_a_taken_port_is_named():
             assert f"Cannot listen on 127.0.0.1:{port}" in server.stderr
 
 
+@pytest.fixture(scope="class")
+def port():
+    return free_port()
+
+
+@pytest.fixture(scope="class")
+def server(port):
+    with Process(HTTP, PORT=str(port), PORT_HEALTH=str(port + 1), API_KEY=KEY) as server:
+        server.wait_log(f"listening on 127.0.0.1:{port + 1}")
+        with client_of(port + 1) as health:
+            server.first_ping = health.get("/ping").status_code
+            wait_for(lambda: health.get("/ping").status_code == 200, START_TIMEOUT)
+        yield server
+
+
 @pytest.mark.engine
 class TestOneServer:
     """In the order of its life."""
-
-    @pytest.fixture(scope="class")
-    def port(self):
-        return free_port()
-
-    @pytest.fixture(scope="class")
-    def server(self, port):
-        with Process(HTTP, PORT=str(port), PORT_HEALTH=str(port + 1), API_KEY=KEY) as server:
-            server.wait_log(f"listening on 127.0.0.1:{port + 1}")
-            with client_of(port + 1) as health:
-                server.first_ping = health.get("/ping").status_code
-                wait_for(lambda: health.get("/ping").status_code == 200, START_TIMEOUT)
-            yield server
 
     @pytest.fixture
     def client(self, server, port):

@@ -4,6 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import psutil
+
 from vllm_worker.engine.device import is_cpu_build
 
 _PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "nnodes")
@@ -20,3 +22,10 @@ def prepare_environment(flags: Mapping[str, Any]) -> None:
     elif uses_one_device(flags):
         # Otherwise vLLM puts a CPU model in a third process, only to pin its threads.
         os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+        # OpenMP's threads spin while they wait for each other, so one that has to share its core
+        # with this process stalls them all.
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, _physical_cores() - 1)))
+
+
+def _physical_cores() -> int:
+    return int(min(psutil.cpu_count(logical=False) or os.cpu_count(), len(os.sched_getaffinity(0))))
