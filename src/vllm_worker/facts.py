@@ -34,6 +34,7 @@ class Flag:
     name: str
     kind: Kind
     options: tuple[str, ...] = ()  # every spelling; the first is the usual one
+    negations: tuple[str, ...] = ()  # the spellings that turn a switch off
     default: Any = None  # None where vLLM decides later
     words: Literal["one", "many", "repeated"] = "one"  # `--x a`, `--x a b`, `--x a --x b`
     choices: tuple[str, ...] = ()
@@ -78,7 +79,7 @@ def parse_facts(text: str) -> Facts:
         raise ValueError(f"facts format {data['format']} is not {FORMAT}")
     flags = {}
     for flag in data["flags"]:
-        tuples = {key: tuple(flag[key]) for key in ("options", "choices", "keys")}
+        tuples = {key: tuple(flag[key]) for key in ("options", "negations", "choices", "keys")}
         flags[flag["name"]] = Flag(**{**flag, **tuples})
     return Facts(
         vllm_version=data["vllm_version"],

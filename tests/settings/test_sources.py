@@ -49,7 +49,7 @@ def test_a_config_file_reads_the_same_however_it_was_saved(load, saved, encoding
         ("seed: 1\n# caf\u00e9".encode("cp1252"), "line 2 is not valid UTF-8"),
         ("seed: 1\n\tdtype: half", "not valid YAML: line 2"),
         ("seed:\xa01\ndtype: half", "replace its no-break spaces"),
-        ("speculative-config: {method: ngram.}", "did you mean ngram?"),
+        ("speculative-config: {method: [ngram]}", "method in speculative-config"),
         ("- seed", "must hold lines"),
         ("max-model-length: 5", "did you mean --max-model-len?"),
         ("dtype: [half]", "must be one of"),
@@ -65,6 +65,11 @@ def test_a_bad_config_file_is_named_with_the_cause(refusal, saved, content, expe
     message = refusal(VLLM_CONFIG_FILE=saved(content))
     assert expected in message
     assert "file.yaml" in message
+
+
+def test_the_speculative_method_is_read_in_any_letter_case(load, saved):
+    flags = load(VLLM_CONFIG_FILE=saved(CONFIG.replace("ngram", "NGram"))).flags
+    assert flags["speculative_config"] == FLAGS["speculative_config"]
 
 
 def test_a_missing_config_file_is_a_fault(refusal):

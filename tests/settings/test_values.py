@@ -16,7 +16,7 @@ from vllm_worker.settings.model import OWN_VARIABLES
         ("MAX_MODEL_LEN", "25.6k", 25600),
         ("MAX_MODEL_LEN", "\u201c4096\u201d\r", 4096),
         ("SEED", "0", 0),
-        ("SEED", "12345678901234567891", 12345678901234567891),
+        ("KV_CACHE_MEMORY_BYTES", "12345678901234567891", 12345678901234567891),
         ("CPU_OFFLOAD_GB", "0", 0),
         ("MAX_LOGPROBS", "-1", -1),
         ("MAX_LOG_LEN", "0", 0),

@@ -8,7 +8,7 @@ import pytest
 from tests.settings.console import console_variables
 from vllm_worker.engine.describe import make_parser
 from vllm_worker.facts import Flag
-from vllm_worker.settings import names, to_argv
+from vllm_worker.settings import legacy, names, to_argv
 from vllm_worker.settings.values import convert
 
 
@@ -30,16 +30,27 @@ def sample(flag: Flag) -> str:
 
 
 def test_every_flag_but_the_listeners_has_a_variable(parser, facts):
-    options = {o for action in parser._actions for o in action.option_strings if o[:2] == "--"}
-    wanted = {option[2:].replace("-", "_") for option in options if option[:5] != "--no-"}
-    missing = wanted - {variable.lower() for variable in names.flag_variables(facts)}
-    assert {n for n in missing if not names.is_listener_flag(n)} == {
-        "help",
-        "config",
-        "model",
-        "hf_token",
+    variables = {*names.flag_variables(facts), *names.opposite_variables(facts), *legacy.IGNORED}
+    left_out = {
+        action.dest
+        for option, action in parser._option_string_actions.items()
+        if option.startswith("--") and not option.startswith("--no-")
+        if option[2:].replace("-", "_").upper() not in variables
     }
-    assert {"host", "port", "api_key", "ssl_keyfile", "uvicorn_log_level"} <= missing
+    others = {name for name in left_out if not names.is_listener_flag(name)}
+    assert others == {"help", "config", "model", "hf_token"}
+    assert {"host", "port", "api_key", "ssl_keyfile", "uvicorn_log_level"} <= left_out
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.parametrize("value", [True, False])
+def test_every_switch_can_be_turned_on_and_off(parser, facts, load, value):
+    switches = {n: value for n, flag in facts.flags.items() if flag.kind == "bool"}
+    args = parser.parse_args(to_argv(switches, facts))
+    assert {name: getattr(args, name) for name in switches} == switches
+    for variable, name in names.opposite_variables(facts).items():
+        if name not in ("enable_auto_tool_choice", "enable_log_outputs"):  # these need others
+            assert load(**{variable: str(value)}).flags[name] is not value
 
 
 @pytest.mark.filterwarnings("ignore:.*deprecated")

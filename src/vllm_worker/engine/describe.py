@@ -69,7 +69,19 @@ def _flags(parser: argparse.ArgumentParser) -> Iterator[Flag]:
         for action in group._group_actions:
             if action.option_strings and action.dest != "help":
                 field = getattr(config, "__pydantic_fields__", {}).get(action.dest)
-                yield _flag(action, field, registered.get(action.dest, []))
+                yield _flag(action, field, registered.get(action.dest, []), _off(parser, action))
+
+
+def _off(parser: argparse.ArgumentParser, action: argparse.Action) -> tuple[str, ...]:
+    """Found by trying: 0.35 pairs `--enable-x` with `--disable-x`, and hides `--no-enable-x`."""
+    negations = []
+    for option, owner in parser._option_string_actions.items():
+        if owner is action and action.nargs == 0:
+            result = argparse.Namespace()
+            action(parser, result, None, option)
+            if getattr(result, action.dest) is False:
+                negations.append(option)
+    return tuple(negations)
 
 
 def _registered_names() -> dict[str, list[str]]:
@@ -86,8 +98,9 @@ def _registered_names() -> dict[str, list[str]]:
     }
 
 
-def _flag(action: argparse.Action, field: Any, registered: list[str]) -> Flag:
-    options = sorted(action.option_strings, key=lambda option: not option.startswith("--"))
+def _flag(action: argparse.Action, field: Any, registered: list[str], off: tuple[str, ...]) -> Flag:
+    options = [option for option in action.option_strings if option not in off]
+    options.sort(key=lambda option: not option.startswith("--"))
     choices = [str(choice) for choice in action.choices or () if choice is not None]
     # A list in the metavar means "these, or any other string".
     suggested = registered or (action.metavar if isinstance(action.metavar, list) else [])
@@ -103,6 +116,7 @@ def _flag(action: argparse.Action, field: Any, registered: list[str]) -> Flag:
         name=options[0].removeprefix("--").replace("-", "_"),
         kind=kind,
         options=tuple(options),
+        negations=off,
         default=_plain(action.default),
         words="repeated" if type(action) is argparse._AppendAction else "many" if many else "one",
         choices=tuple(choices or map(str, suggested)),

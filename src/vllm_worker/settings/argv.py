@@ -16,8 +16,7 @@ def to_argv(flags: Mapping[str, Any], facts: Facts) -> list[str]:
         flag = facts.flags[name]
         option = flag.options[0]
         if flag.kind == "bool":
-            spelled = option if value else f"--no-{option[2:]}"
-            argv += [spelled] if spelled in flag.options else []
+            argv += [option] if value else flag.negations[:1]
         elif flag.words == "one":
             # Joined, so that a value that starts with a dash is still a value.
             argv.append(f"{option}={_word(value)}")

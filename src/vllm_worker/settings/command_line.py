@@ -124,11 +124,11 @@ def _pairs(root: Any, loader: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _find(draft: Draft, option: str) -> tuple[Flag | None, bool]:
-    """The flag that an option spells, and whether it is the `--no-` form."""
+    """The flag that an option spells, and whether that spelling turns it off."""
     option = option.replace("_", "-")
     for flag in draft.facts.flags.values():
-        if option in flag.options:
-            return flag, option.startswith("--no-") and option != flag.options[0]
+        if option in flag.options + flag.negations:
+            return flag, option in flag.negations
     return None, False
 
 
@@ -146,8 +146,7 @@ def _apply(draft: Draft, option: str, value: object, source: str) -> None:
     elif path:
         draft.give(flag.name, _with_key(draft.flags.get(flag.name), path, value), source)
     elif negated:
-        if (typed := draft.read(flag, value, source)) is not None:
-            draft.put(flag.name, not typed, source)
+        draft.give_opposite(flag.name, value, source)
     else:
         draft.give(flag.name, value, source)
 

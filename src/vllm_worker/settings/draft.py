@@ -51,6 +51,11 @@ class Draft:
         if typed is not None:
             self.put(name, typed, source)
 
+    def give_opposite(self, name: str, value: object, source: str) -> None:
+        typed = self.read(self.facts.flags[name], value, source)
+        if typed is not None:
+            self.put(name, not typed, source)
+
     def put(self, name: str, value: Any, source: str) -> None:
         self.flags[name] = value
         self.sources[name] = source

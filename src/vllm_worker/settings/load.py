@@ -91,6 +91,8 @@ def _invalid(faults: list[str]) -> WorkerError:
 
 
 def _apply_variables(draft: Draft, present: Mapping[str, str]) -> None:
+    for variable, name in names.opposite_variables(draft.facts).items():
+        draft.give_opposite(name, present.get(variable), variable)
     for variable, name in names.flag_variables(draft.facts).items():
         if variable not in present or name in names.MULTI_NODE_FLAGS:
             continue
@@ -161,6 +163,7 @@ def _repo_on_main(reference: str, instead: str) -> str:
 
 def _warn_of_unread(draft: Draft, given: Mapping[str, str]) -> None:
     settable = _OWN_NAMES | {*names.flag_variables(draft.facts), *names.ALIASES, *legacy.TRANSLATED}
+    settable.update(names.opposite_variables(draft.facts))
     listener = {name.upper() for name in draft.facts.flags if names.is_listener_flag(name)}
     for name in sorted((listener - _OWN_NAMES) & given.keys()):
         draft.warnings.append(f"{name} is ignored: it sets up the listener of `vllm serve`.")

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
 
 from vllm_worker.facts import Facts
+from vllm_worker.settings.legacy import IGNORED
 from vllm_worker.settings.values import clean, is_blank
 
 # worker-vllm's names. Each wins over the flag's own.
@@ -52,12 +53,28 @@ def is_listener_flag(name: str) -> bool:
 def flag_variables(facts: Facts) -> dict[str, str]:
     """Variable -> flag, for every long spelling of every flag that a variable may set."""
     return {
-        option.removeprefix("--").replace("-", "_").upper(): name
+        _variable(option): name
         for name, flag in facts.flags.items()
         if name not in ("model", "config", "hf_token") and not is_listener_flag(name)
         for option in flag.options
-        if option.startswith("--") and option != f"--no-{flag.options[0][2:]}"
+        if option.startswith("--")
     }
+
+
+def opposite_variables(facts: Facts) -> dict[str, str]:
+    """From 0.35 on, vLLM has a DISABLE_X for each ENABLE_X, and the reverse."""
+    return {
+        _variable(option): name
+        for name, flag in facts.flags.items()
+        if not is_listener_flag(name)
+        for option in flag.negations
+        # Old templates carry DISABLE_LOG_REQUESTS=false, which must not put prompts in the log.
+        if not option.startswith("--no-") and _variable(option) not in IGNORED
+    }
+
+
+def _variable(option: str) -> str:
+    return option.removeprefix("--").replace("-", "_").upper()
 
 
 def is_service_link(name: str, value: str) -> bool:

@@ -85,7 +85,9 @@ def accepted(flag: Flag) -> str:
         "at most": flag.maximum,
         "below": flag.below,
     }
-    words = " and ".join(f"{word} {limit:g}" for word, limit in limits.items() if limit is not None)
+    words = " and ".join(
+        f"{word} {limit:.15g}" for word, limit in limits.items() if limit is not None
+    )
     return ("a whole number" if flag.kind == "int" else "a number") + (words and f", {words}")
 
 
