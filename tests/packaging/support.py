@@ -3,14 +3,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import pytest
-
 from tests.harness import ROOT, worker_environment
-
-
-def require(condition: object, what: str) -> None:
-    if not condition:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {what}")
 
 
 def installer_environment(**variables: str | None) -> dict[str, str]:
