@@ -40,10 +40,13 @@ def collect() -> None:
     install()
 
 
+def is_collecting() -> bool:
+    return _FILE_VARIABLE in os.environ
+
+
 def install() -> None:
-    """Forks inherit the hook; spawned children get it as a vLLM plugin."""
     global _installed
-    if _installed or _FILE_VARIABLE not in os.environ:
+    if _installed:
         return
     _installed = True
     make_record = logging.getLogRecordFactory()
