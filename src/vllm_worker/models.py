@@ -142,10 +142,10 @@ def _engine_flags(settings: Settings, resolved: dict[str, Resolved]) -> dict[str
         flags["lora_modules"] = [
             {**adapter, "path": paths[f"lora:{index}"]} for index, adapter in enumerate(adapters)
         ]
-    if "draft" in paths:
-        given = settings.flags["speculative_config"].items()
-        kept = {key: value for key, value in given if key not in ("revision", "code_revision")}
-        flags["speculative_config"] = {**kept, "model": paths["draft"]}
+    speculation = settings.flags.get("speculative_config") or {}
+    if "draft" in paths or speculation.get("model") == settings.model:
+        kept = {k: v for k, v in speculation.items() if k not in ("revision", "code_revision")}
+        flags["speculative_config"] = {**kept, "model": paths.get("draft", flags["model"])}
     return flags
 
 

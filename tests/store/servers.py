@@ -181,10 +181,10 @@ def seaweedfs(folder: Path) -> Iterator[S3]:
         *("-volume.max=64", "-volume.minFreeSpace=100MiB"),
         *(f"-{name}={port}" for name, port in ports.items()),
     ]
+    # A new server pauses for ten seconds before it adds a second volume.
+    environment = {"PATH": os.environ["PATH"], "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
     with (folder / "log").open("wb") as log:
-        server = subprocess.Popen(
-            command, cwd=folder, stdout=log, stderr=log, env={"PATH": os.environ["PATH"]}
-        )
+        server = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log, env=environment)
 
     def listening() -> bool:
         assert server.poll() is None, (folder / "log").read_text()[-3000:]

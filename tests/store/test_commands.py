@@ -1,5 +1,6 @@
 import json
 import os
+from pathlib import Path
 
 import pytest
 
@@ -62,6 +63,14 @@ def test_fetch_fills_its_target_though_another_disk_has_a_copy(machine, hub, fla
     (elsewhere / SHARDS[0]).unlink()
     os.environ["HF_HUB_OFFLINE"] = "1"
     assert set(machine.resolve().report["models"][0]["sources"].values()) == {place}
+
+
+def test_fetch_leaves_the_folder_that_an_engine_on_another_node_will_name(machine, hub):
+    hub.publish(REPO, tiny_model())
+    assert main(["fetch"]) == 0
+    before = sorted(machine.local.rglob("*"))
+    assert Path(machine.resolve().flags["model"]) in before
+    assert sorted(machine.local.rglob("*")) == before
 
 
 def test_a_broken_model_fails_the_bake(machine, hub, capsys):

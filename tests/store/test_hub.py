@@ -219,6 +219,20 @@ def test_tokenizers_adapters_and_drafts_go_through_the_store(machine, hub):
     assert "revision" not in flags["speculative_config"]
 
 
+def test_a_model_that_is_its_own_draft_is_resolved_once(machine, hub):
+    hub.publish(REPO, tiny_model())
+    speculation = {"model": REPO, "method": "mtp", "num_speculative_tokens": 1}
+    flags = machine.resolve(SPECULATIVE_CONFIG=json.dumps(speculation)).flags
+    assert flags["speculative_config"] == speculation | {"model": flags["model"]}
+
+
+def test_an_interrupted_download_without_an_index_is_not_taken_for_whole(machine, hub):
+    parts = {"a.safetensors": safetensors(1), "b.safetensors": safetensors(2)}
+    hub.publish(REPO, without(tiny_model(), INDEX, *SHARDS) | parts)
+    machine.resolve().weight_files[1].unlink()
+    assert [path.name for path in machine.resolve().weight_files] == list(parts)
+
+
 def test_the_tokenizer_follows_the_models_revision(machine, hub):
     hub.publish(REPO, tiny_model())
     hub.publish(REPO, tiny_model() | {"tokenizer.json": b'{"v": 2}'}, branch="v2")

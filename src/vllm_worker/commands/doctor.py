@@ -13,7 +13,7 @@ from vllm_worker.logs import mask_secrets
 from vllm_worker.models import open_store, wanted_by
 from vllm_worker.settings import load_settings
 from vllm_worker.store import Places, Store
-from vllm_worker.store.cached import CachedRepo
+from vllm_worker.store.cached import PLATFORM_LABEL, CachedRepo
 from vllm_worker.store.disk import format_size, nearest_existing
 from vllm_worker.store.places import Cache
 from vllm_worker.store.plan import Plan
@@ -46,7 +46,10 @@ def _examine(environ: dict[str, str]) -> Report:
     except WorkerError as error:
         return {**report, "error": error.to_dict()}
     store = open_store(settings)
-    report["caches"] = [_cache(store.places, cache) for cache in store.places.caches]
+    caches = list(store.places.caches)
+    if store.places.platform_store:
+        caches.append(Cache(PLATFORM_LABEL, store.places.platform_store))
+    report["caches"] = [_cache(store.places, cache) for cache in caches]
     report["models"] = [m for item in wanted_by(settings, facts) for m in _models(store, item)]
     return {**report, "ok": not any(model["error"] for model in report["models"]), "error": None}
 
@@ -111,7 +114,7 @@ def _lines(report: Report) -> Iterator[str]:
         if cache["writable"] and (cache["exists"] or cache["takes_downloads"]):
             state += f", {format_size(cache['free_bytes'])} free"
         state += ", takes downloads" if cache["takes_downloads"] else ""
-        yield f"  {cache['label']:<13}{cache['path']} ({state})"
+        yield f"  {cache['label']:<16}{cache['path']} ({state})"
     for model in report["models"]:
         yield ""
         yield f"{model['role']} {model['name']}" + (

@@ -85,7 +85,11 @@ def _fill_cache(model: str | None, *, bake: bool) -> None:
     wanted = wanted_by(settings, facts)
     if not any(item.key == "model" for item in wanted):
         logger.warning("Not fetching %s: vLLM reads it from there itself.", settings.model)
-    for prepared in fetch_models(open_store(settings, places), wanted).values():
+    store = open_store(settings, places)
+    for prepared in fetch_models(store, wanted).values():
+        if not bake:
+            # Under Ray, the other nodes run no worker that would make the engine's folder.
+            store.present(prepared)
         print(*(copy.folder for copy in prepared.plan.files.copies), sep="\n")
 
 

@@ -11,7 +11,7 @@ from vllm_worker.store.listing import recorded_sizes
 from vllm_worker.store.places import Cache, Places
 from vllm_worker.store.reference import COMMIT, DEFAULT_REVISION, HubRepo, Remote
 
-_PLATFORM = "platform store"
+PLATFORM_LABEL = "platform store"
 
 
 def _children_named(folder: Path, name: str) -> list[Path]:
@@ -60,7 +60,7 @@ class CachedRepo:
             folders = [places.platform_store]
             for part in remote.repo_id.split("/"):
                 folders = [child for folder in folders for child in _children_named(folder, part)]
-            self._shelves += [_shelf(_PLATFORM, folder, None) for folder in folders]
+            self._shelves += [_shelf(PLATFORM_LABEL, folder, None) for folder in folders]
 
     def named_commits(self) -> list[str]:
         """Snapshots known to be the revision: the image's first, then the latest recorded."""

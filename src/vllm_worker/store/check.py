@@ -81,6 +81,8 @@ def _check_config(files: FileSet, needs: Needs, findings: Findings) -> None:
         findings.faults.append(Fault("adapter_config.json", problem, "model_is_adapter", hint))
     else:
         _require(files, findings, "config.json")
+        if findings.weight_format == "mistral":
+            _expect(files, findings, "params.json", usual=True)
     _expect(files, findings, *_MODEL_SETTINGS)
     _check_sentence_modules(files, needs, findings)
     if findings.config and needs.role == "model" and findings.weight_format != "mistral":

@@ -77,6 +77,9 @@ class Lease:
                 file.write(self._note())
         except FileExistsError:
             return False
+        except OSError:
+            remove(self._path)  # on a full disk it is left empty, and others would wait on it
+            raise
         return True
 
     def _long_abandoned(self) -> bool:

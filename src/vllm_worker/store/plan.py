@@ -215,9 +215,8 @@ class Plan:
         chosen = select_files(listing, needs, prefer=[self.findings.weight_format])
         names = {file.name for file in follow_index(chosen, listing, self.files, needs)}
         # Whatever the check asks for by name is fetched, even if no rule above would choose it.
-        names |= {
-            f.name for f in self.findings.faults if not is_weight(f.name)
-        } & listing.files.keys()
+        asked_for = {fault.name for fault in self.findings.faults if not is_weight(fault.name)}
+        names |= asked_for & listing.files.keys()
         return [listing.files[name] for name in sorted(names) if self.files.problem(name)]
 
     def _refuse_to_mix(self) -> None:

@@ -3,7 +3,6 @@
 import posixpath
 import re
 from collections.abc import Iterable
-from fnmatch import fnmatch
 
 from vllm_worker.store.fileset import FileSet
 from vllm_worker.store.listing import Listing, RemoteFile
@@ -12,6 +11,7 @@ from vllm_worker.store.weights import (
     TRAINING_STATE,
     formats_for,
     indexed_shards,
+    is_ignored,
     is_weight,
     offered_formats,
 )
@@ -57,11 +57,7 @@ def select_files(
         return [file for name, file in usable.items() if name.endswith(".py")]
     chosen = {name for name in usable if not is_weight(name) and not _is_index(name)}
     if needs.weights:
-        wanted = {
-            name: file
-            for name, file in usable.items()
-            if not any(fnmatch(name, pattern) for pattern in needs.ignore_patterns)
-        }
+        wanted = {name: file for name, file in usable.items() if not is_ignored(name, needs)}
         chosen |= _weights(wanted, needs, set(prefer))
     else:
         chosen = {name for name in chosen if not is_bulk(usable[name])}

@@ -21,6 +21,7 @@ from vllm_worker.store.selection import is_bulk
 from vllm_worker.store.source import Access
 from vllm_worker.store.transfer import Transfer, check_room, disk_error
 from vllm_worker.store.view import VIEWS, build_view, fingerprint
+from vllm_worker.store.weights import is_weight
 
 logger = logging.getLogger(__name__)
 
@@ -100,7 +101,8 @@ class Store:
         try:
             version = plan.commit or ""
             if isinstance(plan.reference, Folder) or not COMMIT.fullmatch(version):
-                version = fingerprint({n: links[n] for n in findings.used if n in links})
+                content = findings.used | {n for n in links if is_weight(n) and "/" not in n}
+                version = fingerprint({name: links[name] for name in content & links.keys()})
             version += "".join(f"-{str(code.commit)[:8]}" for code in prepared.code.values())
             version += "-built-in" if findings.built_in_instead else ""
             view = self.places.local_dir / VIEWS / plan.needs.role / plan.reference.name / version

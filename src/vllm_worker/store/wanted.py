@@ -9,7 +9,7 @@ from typing import Any
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.facts import Facts
 from vllm_worker.store.needs import Needs
-from vllm_worker.store.reference import Folder, Reference, Remote, parse_reference
+from vllm_worker.store.reference import Folder, HubRepo, Reference, Remote, parse_reference
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +41,10 @@ class Wanted:
 
     def origin_reference(self) -> Remote | None:
         if not self.origin:
+            if self.revision not in (None, "main") and not isinstance(self.reference(), HubRepo):
+                logger.warning(
+                    "The revision %s is not used: %s has none.", self.revision, self.name
+                )
             return None
         if not isinstance(self.reference(), Folder):
             logger.warning("MODEL_ORIGIN is not used: it only completes a model that is a folder.")
@@ -114,9 +118,10 @@ def wanted_models(
     for index, adapter in enumerate(flags.get("lora_modules") or ()):
         wanted.append(Wanted(f"lora:{index}", adapter["path"], None, Needs("adapter")))
     speculation = flags.get("speculative_config") or {}
-    draft = speculation.get("model")
-    if draft and draft not in _WITHOUT_DRAFT and speculation.get("method") not in _WITHOUT_DRAFT:
+    draft, draft_revision = speculation.get("model"), speculation.get("revision")
+    is_method = draft in _WITHOUT_DRAFT or speculation.get("method") in _WITHOUT_DRAFT
+    # A model with its own prediction layers (MTP) names itself.
+    if draft and not is_method and (draft != name or draft_revision):
         needs = replace(common, role="draft", code_revision=speculation.get("code_revision"))
-        draft_revision = speculation.get("revision") or (revision if draft == name else None)
         wanted.append(Wanted("draft", draft, draft_revision, needs))
     return [w for w in wanted if w.needs.role == "adapter" or not left_to_vllm(w.name, load_format)]

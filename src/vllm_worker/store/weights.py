@@ -114,13 +114,23 @@ def _check_format(
     return shards, faults
 
 
+def is_ignored(name: str, needs: Needs) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in needs.ignore_patterns)
+
+
+def _listed_weights(files: FileSet, needs: Needs) -> list[str]:
+    if not all(copy.pristine for copy in files.copies):
+        return []
+    return [name for name in files.sizes or () if not is_ignored(name, needs)]
+
+
 def check_weights(files: FileSet, needs: Needs, findings: Findings) -> None:
     formats = formats_for(needs)
     if not formats:
         findings.warnings.append(f"The weights for LOAD_FORMAT={needs.load_format} are unchecked.")
         findings.used.update(filter(is_weight, files.names))
-        listed = filter(is_weight, files.sizes or ())
-        if not any(map(is_weight, files.names)) and (first := next(listed, None)):
+        at_source = filter(is_weight, files.sizes or ())
+        if not any(map(is_weight, files.names)) and (first := next(at_source, None)):
             findings.faults.append(Fault(first, "is missing"))
         return
     offered = offered_formats(files.names, needs) or {
@@ -130,7 +140,11 @@ def check_weights(files: FileSet, needs: Needs, findings: Findings) -> None:
         _report_no_weights(files, needs, findings)
         return
     checked = []
+    listed = offered_formats(_listed_weights(files, needs), needs)
     for weight_format, members in offered.items():
+        if not files.source_has(weight_format.index):
+            # With no index, vLLM loads whichever files it finds, and would miss none of them.
+            members = sorted({*members, *listed.get(weight_format, ())})
         checked.append((weight_format, *_check_format(files, weight_format, members)))
         # Stray .bin or .pt files, a projector say, are no stand-in for broken safetensors.
         whole_model = len(checked) == 1 or any("model" in name for name in members)
