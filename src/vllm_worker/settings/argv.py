@@ -9,7 +9,7 @@ from vllm_worker.facts import Facts
 
 def to_argv(flags: Mapping[str, Any], facts: Facts) -> list[str]:
     """A value of None leaves its flag out."""
-    argv = []
+    argv: list[str] = []
     for name, value in flags.items():
         if value is None:
             continue
