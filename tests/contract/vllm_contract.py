@@ -1,0 +1,223 @@
+"""What engine/ needs of vLLM, tried on an official wheel. `make check-vllm` runs this file.
+
+Everything is vLLM's own except the engine core, the one part that needs kernels.
+"""
+
+import ast
+import asyncio
+import importlib
+import inspect
+import json
+import os
+import pkgutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import pytest
+
+import vllm_worker.engine
+from tests.harness import MODEL
+from vllm_worker.engine.call import Call
+from vllm_worker.engine.versions import is_tested
+from vllm_worker.facts import load_facts
+from vllm_worker.jobs import JobContext, Presenter, parse_job
+from vllm_worker.settings import load_settings, to_argv
+
+SOURCES = sorted(Path(vllm_worker.engine.__file__).parent.glob("*.py"))
+# A module that exists under one of two names, by version.
+MOVED = {"vllm.entrypoints.common.cli_args", "vllm.entrypoints.launchers.cli_args"}
+REPLY = "Paris is the capital."
+MESSAGES = [{"role": "user", "content": "Name a capital."}]
+
+
+def test_the_wheel_under_check_is_the_one_imported() -> None:
+    import vllm
+
+    assert vllm.__version__ == load_facts().vllm_version == os.environ["CHECKED_VLLM_VERSION"]
+    assert Path(vllm.__file__).is_relative_to(os.environ["PYTHONPATH"])
+
+
+def test_every_engine_module_imports() -> None:
+    for module in pkgutil.iter_modules(vllm_worker.engine.__path__):
+        assert importlib.import_module(f"vllm_worker.engine.{module.name}")
+
+
+def vllm_imports(statements: Iterable[ast.AST]) -> dict[str, Any]:
+    names: dict[str, Any] = {}
+    for node in statements:
+        from_vllm = isinstance(node, ast.ImportFrom) and str(node.module).split(".")[0] == "vllm"
+        if from_vllm and node.module not in MOVED:
+            module = __import__(node.module, fromlist=[alias.name for alias in node.names])
+            names |= {a.asname or a.name: getattr(module, a.name) for a in node.names}
+    return names
+
+
+def resolve(node: ast.expr, names: dict[str, Any]) -> Any:
+    if isinstance(node, ast.Attribute) and (owner := resolve(node.value, names)) is not None:
+        return getattr(owner, node.attr)
+    return names.get(node.id) if isinstance(node, ast.Name) else None
+
+
+@pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.name)
+def test_what_is_used_of_vllm_exists_and_takes_those_arguments(source: Path) -> None:
+    """This reaches the code that only runs on a GPU or on a second node."""
+    tree = ast.parse(source.read_text())
+    for definition in tree.body:
+        names = vllm_imports([*tree.body, *ast.walk(definition)])
+        for node in ast.walk(definition):
+            if isinstance(node, ast.Attribute):
+                resolve(node, names)
+            elif isinstance(node, ast.Call) and callable(function := resolve(node.func, names)):
+                if inspect.isbuiltin(function):  # it has no signature to read
+                    continue
+                keywords = {keyword.arg: None for keyword in node.keywords if keyword.arg}
+                inspect.signature(function).bind(*node.args, **keywords)
+
+
+def test_the_internals_that_are_replaced_are_still_the_ones_called() -> None:
+    from vllm.model_executor.models import registry
+    from vllm.renderers import base, hf
+    from vllm.v1.engine import utils
+
+    assert "_run_in_subprocess(" in inspect.getsource(registry._LazyRegisteredModel)
+    assert len(inspect.signature(registry._run_in_subprocess).parameters) == 1
+    assert "wait_for_engine_startup(" in inspect.getsource(utils.launch_core_engines)
+    renderers = (base.BaseRenderer, hf.HfRenderer)
+    assert sum("maybe_make_thread_pool(" in inspect.getsource(r.__init__) for r in renderers) == 1
+
+
+def test_a_model_class_can_be_inspected_ahead_of_time() -> None:
+    from vllm_worker.engine.internals import inspect_architectures
+
+    assert inspect_architectures(["LlamaForCausalLM"]) == 1
+
+
+def test_the_media_guard_sits_on_the_connection_that_vllm_fetches_with() -> None:
+    from vllm.connections import global_http_connection
+
+    from vllm_worker.engine.media_guard import install_media_guard
+
+    install_media_guard()
+    with pytest.raises(Exception, match="not a public address"):
+        global_http_connection.get_bytes("http://127.0.0.1:9/cat.png")
+    with pytest.raises(Exception, match="not a public address"):
+        asyncio.run(global_http_connection.async_get_bytes("http://127.0.0.1:9/cat.png"))
+
+
+def scripted_core(token_ids: list[int]) -> Any:
+    """Has the real client's attributes and signatures, and answers each request with the ids."""
+    from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
+    from vllm.v1.engine.core_client import AsyncMPClient
+    from vllm.v1.metrics.stats import SchedulerStats
+
+    steps: asyncio.Queue[Any] = asyncio.Queue()
+
+    async def answer(request: Any) -> None:
+        output = EngineCoreOutput(request.request_id, token_ids, finish_reason=FinishReason.LENGTH)
+        steps.put_nowait(EngineCoreOutputs(outputs=[output], scheduler_stats=SchedulerStats()))
+
+    core = mock.create_autospec(AsyncMPClient, instance=True)
+    core.engine_ranks_managed = [0]
+    core.resources = SimpleNamespace(engine_dead=False)
+    core.get_supported_tasks_async.return_value = ("generate",)
+    core.add_request_async.side_effect = answer
+    core.get_output_async.side_effect = steps.get
+    return core
+
+
+@pytest.fixture(scope="module")
+def worker() -> Iterator[SimpleNamespace]:
+    from huggingface_hub import snapshot_download
+    from tokenizers import Tokenizer
+    from vllm.platforms import current_platform
+    from vllm.v1.engine.core_client import EngineCoreClient
+
+    from vllm_worker.engine.seam import Engine
+
+    configure = current_platform.check_and_update_config
+
+    def configure_without_kernels(config: Any) -> None:
+        # From 0.35 on, the CPU platform insists on Triton's CPU backend, which only kernels use.
+        with mock.patch("vllm.triton_utils.HAS_TRITON", True):
+            configure(config)
+
+    facts = load_facts()
+    folder = snapshot_download(MODEL, allow_patterns=["*.json"], ignore_patterns=["*/*"])
+    token_ids = Tokenizer.from_file(f"{folder}/tokenizer.json").encode(REPLY).ids
+    variables = {"MODEL_NAME": MODEL, "DTYPE": "float32", "ENFORCE_EAGER": "true"}
+    flags = {**load_settings(variables, facts).flags, "model": folder, "max_model_len": 512}
+    engine, core = Engine(), scripted_core(token_ids)
+    with (
+        asyncio.Runner() as runner,
+        mock.patch.object(EngineCoreClient, "make_async_mp_client", return_value=core),
+        mock.patch.object(current_platform, "check_and_update_config", configure_without_kernels),
+    ):
+        runner.run(engine.start(to_argv(flags, facts), lambda phase: None))
+        context = JobContext(
+            served_model=MODEL,
+            routes=engine.routes,
+            facts=facts,
+            native_stream_format="tokens",
+            raw_openai_output=True,
+            allowed_routes=(),
+            has_chat_template=True,
+        )
+
+        async def run(job_input: dict[str, Any]) -> list[Any]:
+            request = parse_job(job_input, context)
+            presenter = Presenter(request, context)
+            call = Call(engine.app, request, presenter)
+            while not call.finished:
+                await asyncio.wait_for(call.wait_for_news(), 60)
+            return [output for outputs in iter(presenter.take, []) for output in outputs]
+
+        yield SimpleNamespace(engine=engine, run=lambda job: runner.run(run(job)), ids=token_ids)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("question", [{"prompt": "Name a capital."}, {"messages": MESSAGES}])
+def test_native_jobs_cross_the_app(
+    worker: SimpleNamespace, question: dict[str, Any], stream: bool
+) -> None:
+    outputs = worker.run({**question, "stream": stream})
+    assert "".join(t for output in outputs for t in output["choices"][0]["tokens"]) == REPLY
+    assert outputs[-1]["usage"]["output"] == len(worker.ids)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("/v1/completions", {"prompt": "Name a capital."}),
+        ("/v1/chat/completions", {"messages": MESSAGES}),
+        ("/v1/responses", {"input": "Name a capital."}),
+        ("/v1/messages", {"messages": MESSAGES, "max_tokens": 20}),
+    ],
+)
+def test_generating_routes_cross_the_app(
+    worker: SimpleNamespace, route: str, body: dict[str, Any], stream: bool
+) -> None:
+    outputs = worker.run({"openai_route": route, "openai_input": {**body, "stream": stream}})
+    assert REPLY in json.dumps(outputs)
+
+
+def test_routes_that_need_no_core_answer(worker: SimpleNamespace) -> None:
+    assert worker.run({"openai_route": "/v1/models"})[0]["data"][0]["id"] == MODEL
+    assert worker.run({"route": "/tokenize", "body": {"prompt": REPLY}})[0]["tokens"] == worker.ids
+
+
+def test_the_engine_reports_its_state(worker: SimpleNamespace) -> None:
+    engine = worker.engine
+    before = engine.steps
+    worker.run({"prompt": "Name a capital."})
+    assert engine.steps > before
+    assert (engine.dead, engine.pending, engine.context_length) == (False, 0, 512)
+    assert engine.load() == {"running": 0, "waiting": 0}
+
+
+def test_the_release_is_listed_as_tested() -> None:
+    """When all else here passes, add the release to engine/versions.py and run this again."""
+    assert is_tested(os.environ["CHECKED_VLLM_VERSION"])
