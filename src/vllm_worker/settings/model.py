@@ -99,7 +99,7 @@ class Settings(BaseModel):
 
     startup_timeout: Annotated[
         float, Variable("VLLM_STARTUP_TIMEOUT", _SECONDS, "Seconds that start-up may take.")
-    ] = 1200
+    ] = 1800
     request_timeout: Annotated[
         float | None, Variable("REQUEST_TIMEOUT", _SECONDS, "Seconds that one job may take.")
     ] = None
