@@ -76,7 +76,7 @@ def test_a_context_that_was_set_too_long_is_answered_with_one_that_fits():
     variables = {"MAX_MODEL_LEN": "8192", "KV_CACHE_MEMORY_BYTES": "40000000"}
     with Endpoint(**variables) as endpoint:
         error = error_of(endpoint.runsync(GREEDY, timeout=300))
-        assert error["code"] == "context_too_long"
+        assert error["code"] == "max_model_len_too_large"
         # 30 layers of 3 heads of 64 floats, for keys and for values.
         assert 0 < int(re.search(r"MAX_MODEL_LEN=(\d+)", error["hint"])[1]) <= 40_000_000 / 46_080
 

@@ -17,6 +17,12 @@ def test_no_default_overrides_the_owner():
     assert with_defaults(flags, on_cpu=True) == flags
 
 
+def test_a_block_size_that_a_cpu_cannot_run_is_dropped_there_only():
+    assert "block_size" not in with_defaults({"block_size": 16}, on_cpu=True)
+    assert with_defaults({"block_size": 64}, on_cpu=True)["block_size"] == 64
+    assert with_defaults({"block_size": 16}, on_cpu=False)["block_size"] == 16
+
+
 def test_each_memory_failure_gives_up_one_more_unset_flag():
     assert memory_savings({}, 0) == {}
     assert memory_savings({}, 1) == {"max_num_seqs": 32}

@@ -24,10 +24,14 @@ POINTER = RuntimeError("Engine core initialization failed. See root cause above.
         (OSError("Can't load tokenizer for '/m'"), "engine_start_failed", DEPLOYMENT),
         (
             ValueError("Model architectures ['X'] are not supported"),
-            "model_unsupported",
+            "unsupported_architecture",
             DEPLOYMENT,
         ),
-        (ValueError("the estimated maximum model length is 768."), "context_too_long", DEPLOYMENT),
+        (
+            ValueError("the estimated maximum model length is 768."),
+            "max_model_len_too_large",
+            DEPLOYMENT,
+        ),
         (KeyError("invalid tool call parser: x"), "engine_start_failed", DEPLOYMENT),
     ],
 )

@@ -46,7 +46,7 @@ def _listen(settings: Settings) -> list[socket.socket]:
             )
         except OSError as error:
             raise WorkerError(
-                "cannot_listen",
+                "port_unavailable",
                 f"Cannot listen on {settings.host}:{port}: {error.strerror}.",
                 "Set PORT (or PORT_HEALTH) to a free port, and HOST to an address of this machine.",
                 Blame.DEPLOYMENT,

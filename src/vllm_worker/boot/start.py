@@ -38,7 +38,12 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 # No cache can cause these, so a second start without one would only cost time.
-_NOT_THE_CACHE = {"context_too_long", "invalid_settings", "model_unsupported", "gpu_unavailable"}
+_NOT_THE_CACHE = {
+    "max_model_len_too_large",
+    "invalid_settings",
+    "unsupported_architecture",
+    "gpu_unavailable",
+}
 
 
 class Starter:

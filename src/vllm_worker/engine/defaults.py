@@ -1,9 +1,13 @@
 """Defaults that depend on the device, for flags that the owner left unset."""
 
+import logging
 import os
 from collections.abc import Mapping
 from typing import Any
 
+logger = logging.getLogger(__name__)
+
+_CPU_BLOCK_MULTIPLE = 32
 _CPU_KV_CACHE_BYTES = 2 * 2**30
 # vLLM's word for "the model's full context, or as much of it as fits in memory".
 FIT_CONTEXT = -1
@@ -17,6 +21,9 @@ def with_defaults(flags: Mapping[str, Any], *, on_cpu: bool) -> dict[str, Any]:
         defaults["enforce_eager"] = "compilation_config" not in flags
         if "gpu_memory_utilization" not in flags and not os.environ.get("VLLM_CPU_KVCACHE_SPACE"):
             defaults["kv_cache_memory_bytes"] = _CPU_KV_CACHE_BYTES
+        if flags.get("block_size", 0) % _CPU_BLOCK_MULTIPLE:  # as worker-vllm's console sends
+            logger.warning("BLOCK_SIZE is not used: a CPU needs a multiple of 32")
+            flags = {name: value for name, value in flags.items() if name != "block_size"}
     return {**defaults, **flags}
 
 

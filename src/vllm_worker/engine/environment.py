@@ -28,4 +28,5 @@ def prepare_environment(flags: Mapping[str, Any]) -> None:
 
 
 def _physical_cores() -> int:
-    return int(min(psutil.cpu_count(logical=False) or os.cpu_count(), len(os.sched_getaffinity(0))))
+    allowed = len(os.sched_getaffinity(0))
+    return min(int(psutil.cpu_count(logical=False) or allowed), allowed)

@@ -35,7 +35,7 @@ _KNOWN = (
     (
         r"architectures? .{0,200}(not supported|failed to be inspected)"
         r"|does not recognize this architecture",
-        "model_unsupported",
+        "unsupported_architecture",
         "Choose a model that this vLLM version supports, or an image with a newer vLLM.",
         Blame.DEPLOYMENT,
     ),
@@ -61,7 +61,7 @@ def explain_start_failure(cause: Cause | None) -> WorkerError:
     text = mask_secrets(" ".join(str(cause).split()))[:2000]
     if fits := _FITTING_LENGTH.search(text):
         return WorkerError(
-            "context_too_long",
+            "max_model_len_too_large",
             f"MAX_MODEL_LEN is more than this model and memory allow. {text}",
             f"Set MAX_MODEL_LEN={fits[1] or fits[2]} or less, or unset it for the most that fits.",
             Blame.DEPLOYMENT,
