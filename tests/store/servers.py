@@ -181,8 +181,7 @@ def seaweedfs(folder: Path) -> Iterator[S3]:
         *("-volume.max=64", "-volume.minFreeSpace=100MiB"),
         *(f"-{name}={port}" for name, port in ports.items()),
     ]
-    # A new server pauses for ten seconds before it adds a second volume.
-    environment = {"PATH": os.environ["PATH"], "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
+    environment = {"PATH": os.environ["PATH"]}
     with (folder / "log").open("wb") as log:
         server = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log, env=environment)
 

@@ -2,11 +2,12 @@
 
 import json
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from tests.harness import HANDLER, MODEL, worker_environment
+from tests.harness import HANDLER, MODEL, ROOT, worker_environment
 from tests.store.servers import BUCKET
 from tests.store.support import COMMAND, as_json, cache, with_mounts, write
 
@@ -63,9 +64,19 @@ def test_read_only_volume_fetches_only_the_missing_tokenizer(machine, hub, real_
     assert all(commit in line for line in hub.requests if "/resolve/" in line)
 
 
-def test_a_read_only_folder_needs_no_revision_and_no_network(machine, hub, real_files):
+def has_awq_kernel() -> bool:
+    info = Path("/proc/cpuinfo")
+    return info.exists() and "avx512f" in info.read_text()
+
+
+@pytest.mark.parametrize("weights", ["awq" if has_awq_kernel() else "unquantised"])
+def test_a_read_only_folder_needs_no_revision_and_no_network(machine, hub, real_files, weights):
     folder = write(machine.root / "plain", contents(real_files))
-    assert_answered(machine.run([*with_mounts(read_only=folder), *RUN], MODEL_NAME=folder))
+    if weights == "awq":
+        subprocess.run([sys.executable, "-m", "tests.store.awq", folder], cwd=ROOT, check=True)
+    dtype = "bfloat16" if weights == "awq" else "float32"
+    result = machine.run([*with_mounts(read_only=folder), *RUN], MODEL_NAME=folder, DTYPE=dtype)
+    assert_answered(result)
     assert hub.requests == []
 
 
