@@ -15,6 +15,11 @@ BAD_JOBS = {
     "wrong type for vLLM": ({"openai_input": {"messages": 5}}, "invalid_request", "messages"),
     "no body": ({"openai_route": "/v1/chat/completions"}, "invalid_request", "messages"),
     "message without role": ({"messages": [{"content": "a"}]}, "invalid_request", "role"),
+    "unknown content part": (
+        {"messages": [{"role": "user", "content": [{"type": "x"}]}]},
+        "invalid_request",
+        "0.text: Field required",
+    ),
     "out of range": (PROMPT | {"top_p": 7}, "invalid_request", "top_p"),
     "huge integer": (PROMPT | {"top_k": 10**30}, "invalid_request", "64 bits"),
     "token outside the vocabulary": ({"prompt": [10**9]}, "invalid_request", "vocabulary"),

@@ -7,6 +7,8 @@ import pytest
 from tests.features.support import GREEDY, QUESTION, output_of, streamed
 from tests.harness import MODEL, native_text, worker_environment
 
+# Its answer has characters of several tokens. The token limit must not fall inside one: vLLM
+# leaves out such a half, where transformers writes U+FFFD.
 PROMPT = "Café, 咖啡, ☕. The word for coffee in"
 
 # In a child, so that the test process never holds a model.
@@ -22,7 +24,7 @@ answers = {}
 for name, text in (("prompt", prompt), ("messages", chat)):
     inputs = tokenizer(text, return_tensors="pt")
     length = inputs.input_ids.shape[1]
-    new = model.generate(**inputs, do_sample=False, max_new_tokens=16)[0, length:]
+    new = model.generate(**inputs, do_sample=False, max_new_tokens=12)[0, length:]
     usage = {"input": length, "output": len(new)}
     answers[name] = {"text": tokenizer.decode(new, skip_special_tokens=True), "usage": usage}
 print(json.dumps(answers))
@@ -41,7 +43,7 @@ def test_greedy_text_is_the_same_whole_streamed_and_in_transformers(
     endpoint, reference, shape, content
 ):
     client, expected = endpoint.runpod_client(), reference[shape]
-    job = {shape: content, "sampling_params": {"temperature": 0, "max_tokens": 16}}
+    job = {shape: content, "sampling_params": {"temperature": 0, "max_tokens": 12}}
     whole = client.run_sync(job, timeout=120)
     running = client.run(job | {"stream": True})
     chunks = list(running.stream())

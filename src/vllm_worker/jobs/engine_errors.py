@@ -13,6 +13,9 @@ _MAX_MESSAGE_CHARACTERS = 1500
 _RETRY = "Send the job again. If this repeats, see the worker's log."
 # vLLM reports each validation fault as the repr of a dict.
 _FAULT = re.compile(r"""'loc': (['"])(.*?)\1, 'msg': (['"])(.*?)\3(?:, '|\})""")
+# Faults inside a message's content come as pydantic's own text.
+_PYDANTIC_FAULT = re.compile(r"^(\S+)\n  (.*?) \[type=", re.MULTILINE)
+_CLASS_NAME = re.compile(r"\.[A-Z]\w+")
 _ECHOED_VALUE = re.compile(r" \(parameter=.*\)$", re.DOTALL)
 _PYTHON_REPR = re.compile(r":? \{'.*|:? <_?[a-z][\w.]* object[^>]*>", re.DOTALL)
 _TOO_LONG = re.compile(r"maximum (context|model) length|max_model_len|longer than the max", re.I)
@@ -45,15 +48,20 @@ def cut_short() -> WorkerError:
 
 
 def _readable(message: str) -> str:
+    message = message[:20_000].partition("Traceback (most recent call last)")[0]
+    found = [(place, reason) for _, place, _, reason in _FAULT.findall(message)]
     faults = dict.fromkeys(
-        f"{place.removeprefix('body').lstrip('.') or 'body'}: {_ECHOED_VALUE.sub('', reason)}"
-        for _, place, _, reason in _FAULT.findall(message[:20_000])
+        f"{_field_path(place)}: {_ECHOED_VALUE.sub('', reason)}"
+        for place, reason in found or _PYDANTIC_FAULT.findall(message)
     )
     if faults:
         message = "; ".join(list(faults)[:5])
-    message = message.partition("Traceback (most recent call last)")[0]
-    message = _PYTHON_REPR.sub("", message[:20_000])
+    message = _PYTHON_REPR.sub("", message)
     return _ECHOED_VALUE.sub("", message).strip()[:_MAX_MESSAGE_CHARACTERS]
+
+
+def _field_path(place: str) -> str:
+    return _CLASS_NAME.sub("", place).removeprefix("body").lstrip(".") or "body"
 
 
 def _classify(status: int, message: str, context: JobContext) -> WorkerError:
