@@ -14,11 +14,15 @@ FIT_CONTEXT = -1
 _SAVINGS = (("max_num_seqs", 32), ("enforce_eager", True))
 
 
+def is_eager_on_cpu(flags: Mapping[str, Any]) -> bool:
+    """Compiling takes minutes on a CPU, and its result cannot be loaded again."""
+    return bool(flags.get("enforce_eager", "compilation_config" not in flags))
+
+
 def with_defaults(flags: Mapping[str, Any], *, on_cpu: bool) -> dict[str, Any]:
     defaults: dict[str, Any] = {"max_model_len": FIT_CONTEXT}
     if on_cpu:
-        # Compiling takes minutes on a CPU, and its result cannot be loaded again.
-        defaults["enforce_eager"] = "compilation_config" not in flags
+        defaults["enforce_eager"] = is_eager_on_cpu(flags)
         if "gpu_memory_utilization" not in flags and not os.environ.get("VLLM_CPU_KVCACHE_SPACE"):
             defaults["kv_cache_memory_bytes"] = _CPU_KV_CACHE_BYTES
         if flags.get("block_size", 0) % _CPU_BLOCK_MULTIPLE:  # as worker-vllm's console sends

@@ -6,6 +6,7 @@ from typing import Any
 
 import psutil
 
+from vllm_worker.engine.defaults import is_eager_on_cpu
 from vllm_worker.engine.device import is_cpu_build
 
 _PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "nnodes")
@@ -19,7 +20,11 @@ def prepare_environment(flags: Mapping[str, Any]) -> None:
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     if not is_cpu_build():
         os.environ.setdefault("VLLM_ENABLE_STARTUP_PLAN", "1")
-    elif uses_one_device(flags):
+        return
+    if is_eager_on_cpu(flags):
+        # Even in eager mode, vLLM's sampler would stall the first job to compile C++.
+        os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
+    if uses_one_device(flags):
         # Otherwise vLLM puts a CPU model in a third process, only to pin its threads.
         os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
         # OpenMP's threads spin while they wait for each other, so one that has to share its core

@@ -7,6 +7,7 @@ import logging
 import os
 from argparse import Namespace
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -115,6 +116,8 @@ class Engine:
 
         tasks = await self._llm.get_supported_tasks()
         self.app = importlib.import_module(_APP).build_app(args, tasks, self._llm.model_config)
+        # vLLM's handler for engine errors tells its HTTP server to exit, and fails without one.
+        self.app.state.server = SimpleNamespace(should_exit=False)
         init_app_state = importlib.import_module(_APP_STATE).init_app_state
         await init_app_state(self._llm, self.app.state, args, tasks)
         await self._lifespan.enter_async_context(self.app.router.lifespan_context(self.app))
