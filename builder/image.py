@@ -1,18 +1,20 @@
 """The Dockerfile's steps, run on vLLM's image with `python3 -m builder.image <step>`."""
 
 import argparse
+import contextlib
+import importlib.util
 import os
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
 
 from builder.environment import ROOT, lock_path, run
 
@@ -42,6 +44,13 @@ def unmet(requirements: Iterable[str], installed: Mapping[str, str]) -> list[str
     return faults
 
 
+def pins_of(installed: Mapping[str, str]) -> Iterator[str]:
+    for name, version in installed.items():
+        # Some of the distribution's own packages have versions that pip refuses to read.
+        with contextlib.suppress(InvalidVersion):
+            yield f"{name}=={Version(version)}"
+
+
 def _pip_install(*arguments: object) -> None:
     os.environ.update(PIP_BREAK_SYSTEM_PACKAGES="1", PIP_ROOT_USER_ACTION="ignore")
     run(sys.executable, "-m", "pip", "install", "--no-cache-dir", *arguments)
@@ -50,6 +59,13 @@ def _pip_install(*arguments: object) -> None:
 def _write_lines(path: Path, lines: Iterable[str]) -> Path:
     path.write_text("".join(f"{line}\n" for line in lines))
     return path
+
+
+def _folder_of_vllm() -> Path:
+    spec = importlib.util.find_spec("vllm")
+    if spec is None or spec.origin is None:
+        sys.exit(f"{sys.executable} has no vLLM. Fix: set VLLM_VERSION to a tag of vLLM's image.")
+    return Path(spec.origin).parent
 
 
 def add_dependencies(with_ray: bool, scratch: Path) -> None:
@@ -62,8 +78,7 @@ def add_dependencies(with_ray: bool, scratch: Path) -> None:
     if with_ray:
         # Ray's extras must match the base's OpenTelemetry and protobuf, so no lock can name them.
         ray = f"ray[default]=={installed.get('ray', RAY_VERSION)}"
-        frozen = (f"{name}=={version}" for name, version in installed.items())
-        _pip_install(ray, "--constraint", _write_lines(scratch / "frozen.txt", frozen))
+        _pip_install(ray, "--constraint", _write_lines(scratch / "frozen.txt", pins_of(installed)))
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     if faults := unmet(project["dependencies"], installed):
         sys.exit(
@@ -73,7 +88,7 @@ def add_dependencies(with_ray: bool, scratch: Path) -> None:
     run(sys.executable, "-c", "import boto3, runpod")
     # Without bytecode, every cold start compiles vLLM and torch anew. A few of their files are
     # templates or need a newer Python, so failures are expected.
-    packages = sysconfig.get_path("purelib")
+    packages = _folder_of_vllm().parent
     subprocess.run([sys.executable, "-m", "compileall", "-qq", "-j0", packages], check=False)
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from builder import environment
 from builder.environment import lock_path
-from builder.image import missing_from, unmet
+from builder.image import missing_from, pins_of, unmet
 from tests.harness import ROOT
 from tests.packaging.support import locked_versions
 
@@ -51,6 +51,11 @@ def test_image_never_reinstalls_a_package_that_its_base_has_at_another_version()
 def test_a_base_package_that_is_too_old_or_absent_is_named():
     faults = unmet(["pydantic>=2.12", "PyYAML>=6", "boto3"], {"pydantic": "2.9", "pyyaml": "6.0"})
     assert faults == ["pydantic>=2.12 (found 2.9)", "boto3 (found none)"]
+
+
+def test_ray_is_held_to_every_base_version_that_pip_can_read():
+    base = {"torch": "2.13.0+cu130", "distro-info": "1.1build1"}
+    assert list(pins_of(base)) == ["torch==2.13.0+cu130"]
 
 
 def test_set_up_on_an_unsupported_python_names_the_fix(monkeypatch, tmp_path):
