@@ -164,6 +164,8 @@ def _can_chat(settings: Settings, config: dict[str, Any], resolved: dict[str, Re
 
 def warn_if_moved(models: Models, settings: Settings) -> None:
     """Blocks on the network, and never raises."""
+    # A worker with no network is serving well, and retries would fill its log with warnings.
+    access = replace(access_for(settings), retry_listing=False)
     for entry in models.report["models"]:
         name, revision, commit = entry["name"], entry["revision"], entry["commit"]
         if not entry["from_cache"] or COMMIT.fullmatch(revision) or not COMMIT.fullmatch(commit):
@@ -171,7 +173,7 @@ def warn_if_moved(models: Models, settings: Settings) -> None:
         try:
             remote = parse_reference(name, revision)
             assert not isinstance(remote, Folder)
-            latest = open_source(remote, access_for(settings)).list(revision).commit
+            latest = open_source(remote, access).list(revision).commit
         except Exception as error:
             logger.debug("Could not ask whether %s has moved: %s", name, error)
             continue

@@ -137,6 +137,16 @@ def test_a_moved_branch_is_reported_and_followed_only_on_request(machine, hub, c
     assert hub.downloads["tokenizer.json"] == 1
 
 
+def test_asking_whether_a_branch_moved_fails_quietly(machine, hub, caplog):
+    hub.publish(REPO, tiny_model())
+    machine.resolve()
+    cached = machine.resolve()
+    hub.intercept = lambda request: request.reply(503)
+    caplog.clear()
+    warn_if_moved(cached, machine.settings())
+    assert [record for record in caplog.records if record.levelname == "WARNING"] == []
+
+
 def test_a_refresh_that_cannot_reach_the_hub_starts_on_the_cache(machine, hub, caplog):
     cache(machine.volume, OLD, tiny_model())
     hub.intercept = lambda request: request.reply(503)

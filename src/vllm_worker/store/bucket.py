@@ -73,6 +73,7 @@ def make_client(scheme: str, threads: int) -> Any:
 class BucketSource:
     def __init__(self, bucket: Bucket, access: Access) -> None:
         self._bucket = bucket
+        self._retry_listing = access.retry_listing
         self._prefix = f"{bucket.prefix}/" if bucket.prefix else ""
         self._client = make_client(bucket.scheme, access.threads)
         self._ranges = ThreadPoolExecutor(access.threads)
@@ -80,7 +81,7 @@ class BucketSource:
         self._opaque_etags = False
 
     def list(self, revision: str) -> Listing:
-        files = retrying(self._list)
+        files = retrying(self._list) if self._retry_listing else self._list()
         if not files:
             raise self._not_found()
         content = "".join(sorted(file.blob for file in files.values()))

@@ -1,5 +1,6 @@
 """The Hugging Face Hub as a source. Imported only when something must be fetched."""
 
+import functools
 import hashlib
 import logging
 import os
@@ -41,6 +42,7 @@ class HubSource:
     def __init__(self, repo: HubRepo, access: Access) -> None:
         self._repo_id = repo.repo_id
         self._token = access.token
+        self._retry_listing = access.retry_listing
         self._endpoint = (os.environ.get("HF_ENDPOINT") or _OFFICIAL_HUB).rstrip("/")
         self._api = HfApi(endpoint=self._endpoint, token=access.token)
         self._headers = build_hf_headers(token=access.token, library_name="vllm-worker")
@@ -51,7 +53,8 @@ class HubSource:
             self._session.mount(scheme, adapter)
 
     def list(self, revision: str) -> Listing:
-        return retrying(lambda: self._list(revision))
+        attempt = functools.partial(self._list, revision)
+        return retrying(attempt) if self._retry_listing else attempt()
 
     def _list(self, revision: str) -> Listing:
         try:

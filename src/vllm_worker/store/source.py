@@ -27,6 +27,7 @@ class Access:
     token: str | None = None
     offline: bool = False
     threads: int = 8
+    retry_listing: bool = True
 
 
 class RateLimited(WorkerError):
