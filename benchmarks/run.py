@@ -17,8 +17,8 @@ from vllm_worker.engine.device import describe_device
 
 # name -> jobs at once, tokens in each reply, times it is repeated
 LOADS = {
-    "tokens/s, 1 job, long": (1, 64, 1),
-    "tokens/s, 1 job, short": (1, 8, 6),
+    "tokens/s, 1 job, long": (1, 64, 2),
+    "tokens/s, 1 job, short": (1, 8, 10),
     "tokens/s, 30 jobs, long": (30, 64, 1),
     "tokens/s, 30 jobs, short": (30, 8, 2),
 }
