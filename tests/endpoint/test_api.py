@@ -49,6 +49,14 @@ def test_a_job_passes_through_its_states(api: Endpoint) -> None:
     assert (reply["output"], reply["workerId"]) == (["x"], "w")
 
 
+def test_a_heartbeat_can_list_a_thousand_jobs(api: Endpoint) -> None:
+    job_id = api.run({})
+    take(api)
+    for _ in range(3):
+        api.http.get("/ping/w", params={"job_id": ",".join([job_id] * 1000)}).raise_for_status()
+    assert api.status(job_id)["status"] == "IN_PROGRESS"
+
+
 def test_runsync_gives_the_id_when_its_wait_runs_out(api: Endpoint) -> None:
     assert api.runsync({}, timeout=0.01)["status"] == "IN_QUEUE"
 

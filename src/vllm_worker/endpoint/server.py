@@ -22,7 +22,12 @@ class LocalEndpoint:
             app.add_routes(api.routes("/v2/{endpoint}"))
         # Cancelling handlers keeps a poll whose worker has hung up from being given a job.
         self._runner = web.AppRunner(
-            app, access_log=None, handler_cancellation=True, shutdown_timeout=0.05
+            app,
+            access_log=None,
+            handler_cancellation=True,
+            shutdown_timeout=0.05,
+            # The SDK's heartbeat lists every running job in its URL.
+            max_line_size=2**20,
         )
 
     @property
