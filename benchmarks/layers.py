@@ -9,6 +9,7 @@ import json
 import os
 import sys
 import time
+from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -48,7 +49,7 @@ class _ScriptedApp:
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
 
-async def _work() -> None:
+def scripted_worker(environment: Mapping[str, str]) -> Worker:
     facts = load_facts()
     routes = {"/v1/completions": frozenset({"POST"})}
     engine: Any = SimpleNamespace(
@@ -57,7 +58,11 @@ async def _work() -> None:
     files: Any = SimpleNamespace(
         models=SimpleNamespace(report={}, has_chat_template=False), cache_state="miss"
     )
-    worker = Worker(load_settings(os.environ, facts), facts, files, engine, Cluster({}), Phases())
+    return Worker(load_settings(environment, facts), facts, files, engine, Cluster({}), Phases())
+
+
+async def _work() -> None:
+    worker = scripted_worker(os.environ)
     await platform.take_jobs(
         worker.run_job, concurrency=STREAMS, stop=asyncio.Event(), new_aggregate=Aggregate
     )

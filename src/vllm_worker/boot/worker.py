@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import time
 from collections.abc import AsyncGenerator, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +25,10 @@ if TYPE_CHECKING:
     from vllm_worker.engine.seam import Engine
 
 logger = logging.getLogger(__name__)
+
+# Shared by all streams. A POST costs this process far more than a token, so without a bound a
+# quick platform would have it post token by token and hold the engine back.
+CHUNKS_PER_SECOND = 1000
 
 
 class Worker:
@@ -87,12 +92,14 @@ class Worker:
             presenter = Presenter(request, self.context)
             try:
                 with self.calling(request, presenter) as call:
-                    finished = False
+                    finished, next_chunk_at = False, 0.0
                     while not finished:
+                        await call.wait_for_end(next_chunk_at - time.monotonic())
                         await call.wait_for_news()
                         finished = call.finished
                         while outputs := presenter.take():
                             log.saw_output()
+                            next_chunk_at = time.monotonic() + len(self._calls) / CHUNKS_PER_SECOND
                             for output in outputs:
                                 yield output
                             if not finished:

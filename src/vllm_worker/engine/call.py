@@ -1,6 +1,7 @@
 """One request to an ASGI app, in process and unbuffered."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Awaitable, Callable, MutableMapping, Sequence
 from typing import Any, Protocol
@@ -74,6 +75,12 @@ class Call:
     async def wait_for_news(self) -> None:
         await self._news.wait()
         self._news.clear()
+
+    async def wait_for_end(self, seconds: float) -> None:
+        if seconds > 0:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await self._hung_up.wait()
 
     def abort(self, error: WorkerError | None = None) -> None:
         """Hang up as a client would. Cancelling the task would leave vLLM generating."""
