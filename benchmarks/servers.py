@@ -16,7 +16,7 @@ from typing import Any
 import httpx
 import psutil
 
-from tests.harness import START_TIMEOUT, Endpoint, worker_environment
+from tests.harness import START_TIMEOUT, Endpoint, shared_client, worker_environment
 from vllm_worker.engine.device import is_cpu_build
 
 Body = dict[str, Any]
@@ -83,7 +83,7 @@ def baseline(model: str, volume: Path, caches: Path, *, offline: bool) -> Iterat
     kept = ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "FLASHINFER_WORKSPACE_BASE", "CUDA_CACHE_PATH")
     variables: dict[str, str | None] = {name: str(caches / name.lower()) for name in kept}
     variables["HF_HUB_OFFLINE"] = str(int(offline))
-    client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False)
+    client = shared_client(f"http://127.0.0.1:{port}")
 
     def complete(body: Body) -> Body:
         return dict(client.post("/v1/completions", json=body).raise_for_status().json())

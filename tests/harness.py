@@ -54,6 +54,12 @@ def worker_environment(**variables: str | None) -> dict[str, str]:
     return {name: value for name, value in environment.items() if value is not None}
 
 
+def shared_client(url: str) -> httpx.Client:
+    """For many threads. A pool that trims itself can close the socket that another just took."""
+    limits = httpx.Limits(max_keepalive_connections=None, keepalive_expiry=None)
+    return httpx.Client(base_url=url, timeout=START_TIMEOUT, limits=limits, trust_env=False)
+
+
 def wait_for(condition: Callable[[], T], timeout: float = 30.0, what: str = "") -> T:
     """Poll until `condition` gives something true, and return that."""
     deadline = time.monotonic() + timeout
@@ -105,7 +111,7 @@ class Endpoint:
         self._thread.start()
         self._await(self.local.start())
         self.url = self.local.url
-        self.http = httpx.Client(base_url=self.url, timeout=START_TIMEOUT, trust_env=False)
+        self.http = shared_client(self.url)
         if self._supervisor:
             self._await(self._supervisor.start())
         return self
