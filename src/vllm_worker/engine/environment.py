@@ -21,6 +21,9 @@ def prepare_environment(flags: Mapping[str, Any]) -> None:
     if not is_cpu_build():
         os.environ.setdefault("VLLM_ENABLE_STARTUP_PLAN", "1")
         return
+    # oneDNN keeps a kernel for each batch size of each layer shape, 1,024 by default, so memory
+    # creeps up for thousands of jobs. vLLM holds 32 sizes of about five shapes.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "160")
     if is_eager_on_cpu(flags):
         # Even in eager mode, vLLM's sampler would stall the first job to compile C++.
         os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
