@@ -39,6 +39,22 @@ def tie_forks_to_parent() -> None:
     os.register_at_fork(before=before, after_in_child=in_child)
 
 
+def keep_connections_from_forks() -> None:
+    """A fork's copy of a socket keeps the connection open after this process has closed it."""
+    owner = os.getpid()
+
+    def in_child() -> None:
+        if os.getppid() != owner:
+            return
+        # Replaced rather than closed: inherited objects still own these numbers.
+        with open(os.devnull) as nothing:
+            for connection in psutil.Process().net_connections("tcp"):
+                if connection.fd > 2:  # the standard streams are meant to be shared
+                    os.dup2(nothing.fileno(), connection.fd, inheritable=False)
+
+    os.register_at_fork(after_in_child=in_child)
+
+
 def descendants() -> list[int]:
     return [child.pid for child in psutil.Process().children(recursive=True)]
 

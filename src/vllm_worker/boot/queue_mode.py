@@ -13,6 +13,7 @@ from vllm_worker.boot.start import Starter
 from vllm_worker.boot.worker import Worker
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.jobs import Aggregate
+from vllm_worker.processes import keep_connections_from_forks
 from vllm_worker.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -77,6 +78,8 @@ class _Refuser:
         idle = settings.startup_fault_idle_timeout if settings else default
         logger.error("answering jobs with this error; exiting after %g s without one", idle)
         finish_on_stop_signal(stop)
+        # After a repair the engine is forked beside an open poll, which would swallow a cancel.
+        keep_connections_from_forks()
         with _setting(self._done, when=stop):
             await platform.take_jobs(
                 self._run_job,
