@@ -1,27 +1,18 @@
 """`make bench`: this worker and vLLM's own server, in turn. docs/performance.md has the method."""
 
 import argparse
-import itertools
 import statistics
 import sys
 import tempfile
 import time
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks import chart, layers, loop, servers
+from benchmarks import chart, layers, loop, servers, throughput
 from benchmarks.servers import Server
 from tests.harness import MODEL
 from vllm_worker.engine.device import describe_device
 
-# name -> jobs at once, tokens in each reply, times it is repeated
-LOADS = {
-    "tokens/s, 1 job, long": (1, 64, 2),
-    "tokens/s, 1 job, short": (1, 8, 10),
-    "tokens/s, 30 jobs, long": (30, 64, 1),
-    "tokens/s, 30 jobs, short": (30, 8, 2),
-}
 WARM, EMPTY = "s to first result, model on the volume", "s to first result, empty volume"
 MEMORY = "MB of memory (PSS)"
 POST_LATENCY = 0.15
@@ -49,8 +40,10 @@ class Results:
         lines = ["| Measure | Ours | Baseline | Ratio |", "| --- | --- | --- | --- |"]
         for row, sides in self.samples.items():
             cells = [_spread(sides[side]) for side in ("ours", "baseline")]
-            ratio = sides["baseline"] and self.median(row, "ours") / self.median(row, "baseline")
-            lines.append(f"| {row} | {' | '.join(cells)} | {f'{ratio:.2f}' if ratio else ''} |")
+            pairs = zip(sides["ours"], sides["baseline"], strict=False)
+            ratios = [ours / baseline for ours, baseline in pairs]
+            cells.append(f"{statistics.median(ratios):.2f}" if ratios else "")
+            lines.append(f"| {row} | {' | '.join(cells)} |")
         return "\n".join(lines)
 
     def median_phases(self, row: str) -> dict[str, float]:
@@ -75,21 +68,9 @@ def _spread(values: list[float]) -> str:
 
 
 def _measure_serving(results: Results, side: str, server: Server) -> None:
-    numbers = itertools.count()  # prompts differ from their first token, so none is cached
-
-    def generate(tokens: int) -> int:
-        prompt = f"{next(numbers)}. Once upon a time"
-        body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
-        return int(server.complete(body)["usage"]["completion_tokens"])
-
     greedy = server.complete({**servers.FIRST_REQUEST, "max_tokens": 32})
     results.greedy_texts.add(greedy["choices"][0]["text"])
-    with ThreadPoolExecutor(30) as pool:
-        sum(pool.map(generate, [2] * 30))  # opens the connections
-        for row, (jobs, tokens, repeats) in LOADS.items():
-            started = time.monotonic()
-            total = sum(sum(pool.map(generate, [tokens] * jobs)) for _ in range(repeats))
-            results.add(row, side, total / (time.monotonic() - started))
+    throughput.tokens_per_second(server, 30, 8)  # memory is read after some work
     results.add(MEMORY, side, server.memory_mb())
 
 
@@ -145,13 +126,15 @@ def main() -> None:
         for number in range(args.rounds):
             print(f"round {number + 1} of {args.rounds}", file=sys.stderr)
             _round(results, args.model, volume, caches)
+        for row, side, value in throughput.measure(args.model, volume, caches):
+            results.add(row, side, value)
     timings = loop.measure()
     for case, label in (("idle", "idle"), ("full", "all slots taken")):
         for side, name in (("ours", "ours"), ("baseline", "stock")):
             row = f"ms the loop adds to a job, {label} (baseline: the SDK's)"
             results.add(row, side, timings[name][case]["median_ms"])
 
-    print(f"{args.model} on {describe_device()}: median (range) of {args.rounds} rounds\n")
+    print(f"{args.model} on {describe_device()}: medians (range), {args.rounds} rounds\n")
     print(results.table(), end="\n\n")
     for row in (WARM, EMPTY):
         phases = " ".join(f"{k}={v:.2f}" for k, v in results.median_phases(row).items())

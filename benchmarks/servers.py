@@ -24,6 +24,8 @@ Body = dict[str, Any]
 FLAGS = {"max_model_len": "1024"}
 if is_cpu_build():
     FLAGS |= {"dtype": "float32", "enforce_eager": "true", "kv_cache_memory_bytes": str(2**30)}
+# Two engines share one GPU's memory while their speeds are compared.
+SIDE_BY_SIDE_FLAGS = FLAGS if is_cpu_build() else FLAGS | {"gpu_memory_utilization": "0.4"}
 FIRST_REQUEST = {"prompt": "The capital of France is", "max_tokens": 8, "temperature": 0}
 
 
@@ -35,8 +37,20 @@ class Server:
     endpoint: Endpoint | None = None
 
     def memory_mb(self) -> float:
+        return sum(process.memory_full_info().pss for process in self._processes()) / 1e6
+
+    def pause(self) -> None:
+        for process in self._processes():
+            process.suspend()
+
+    def resume(self) -> None:
+        for process in self._processes():
+            process.resume()
+        time.sleep(0.2)  # for the timers that came due meanwhile
+
+    def _processes(self) -> list[psutil.Process]:
         root = psutil.Process(self.pid)
-        return sum(p.memory_full_info().pss for p in [root, *root.children(recursive=True)]) / 1e6
+        return [root, *root.children(recursive=True)]
 
 
 @contextlib.contextmanager
@@ -53,9 +67,11 @@ def _new_container(volume: Path) -> Iterator[dict[str, str | None]]:
 
 
 @contextlib.contextmanager
-def ours(model: str, volume: Path, **options: Any) -> Iterator[Server]:
+def ours(
+    model: str, volume: Path, flags: dict[str, str] = FLAGS, **options: Any
+) -> Iterator[Server]:
     """`python handler.py` behind the local endpoint, with its first job already queued."""
-    flags = {name.upper(): value for name, value in FLAGS.items()}
+    flags = {name.upper(): value for name, value in flags.items()}
     with _new_container(volume) as container:
         variables = container | flags | {"MODEL_NAME": model, "BASE_PATH": str(volume)} | options
         started = time.monotonic()
@@ -72,13 +88,15 @@ def ours(model: str, volume: Path, **options: Any) -> Iterator[Server]:
 
 
 @contextlib.contextmanager
-def baseline(model: str, volume: Path, caches: Path, *, offline: bool) -> Iterator[Server]:
+def baseline(
+    model: str, volume: Path, caches: Path, *, offline: bool, flags: dict[str, str] = FLAGS
+) -> Iterator[Server]:
     """vLLM's own server, called directly. It keeps all its start-up caches in `caches`."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "vllm.entrypoints.launchers.api_server.entry"]
     command += ["--model", model, "--host", "127.0.0.1", "--port", str(port)]
-    for name, value in FLAGS.items():
+    for name, value in flags.items():
         command += [f"--{name.replace('_', '-')}", *([] if value == "true" else [value])]
     kept = ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "FLASHINFER_WORKSPACE_BASE", "CUDA_CACHE_PATH")
     variables: dict[str, str | None] = {name: str(caches / name.lower()) for name in kept}
