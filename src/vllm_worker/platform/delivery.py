@@ -31,8 +31,9 @@ Outputs = AsyncGenerator[Any, None]
 
 
 class Delivery:
-    def __init__(self, sdk: Sdk, job_id: str) -> None:
+    def __init__(self, sdk: Sdk, job_id: str, before_post: Callable[[], Awaitable[None]]) -> None:
         self._sdk = sdk
+        self._before_post = before_post
         self._job_id = job_id
 
     async def run(self, start: Callable[[], Outputs], aggregate: Aggregate) -> None:
@@ -89,6 +90,7 @@ class Delivery:
         # A lone surrogate has no UTF-8 form, and its backslash form is its JSON escape.
         text = json.dumps(data, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
         body = text.encode("utf-8", "backslashreplace")
+        await self._before_post()
         for attempt, pause in enumerate(RETRY_PAUSES):
             try:
                 # A connection that died unnoticed would otherwise hold the job for ten minutes.

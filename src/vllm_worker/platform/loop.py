@@ -44,7 +44,13 @@ async def take_jobs(
     """
     abandon = abandon or asyncio.Event()
     async with Sdk() as sdk:
-        loop = _JobLoop(sdk, run_job, new_aggregate)
+
+        async def before_post() -> None:
+            # Else a client that retries at once on hearing of the fault gets this worker again.
+            if abandon.is_set() and not intake.done():
+                await asyncio.wait([intake])
+
+        loop = _JobLoop(sdk, run_job, new_aggregate, before_post)
         intake = asyncio.create_task(loop.take(concurrency, pace, idle_exit))
         cancels = asyncio.create_task(loop.obey_stop_signals())
         stopped = asyncio.create_task(stop.wait())
@@ -70,11 +76,18 @@ async def take_jobs(
 
 
 class _JobLoop:
-    def __init__(self, sdk: Sdk, run_job: RunJob, new_aggregate: Callable[[], Aggregate]) -> None:
+    def __init__(
+        self,
+        sdk: Sdk,
+        run_job: RunJob,
+        new_aggregate: Callable[[], Aggregate],
+        before_post: Callable[[], Awaitable[None]],
+    ) -> None:
         self.tasks: set[asyncio.Task[None]] = set()
         self._sdk = sdk
         self._run_job = run_job
         self._new_aggregate = new_aggregate
+        self._before_post = before_post
         self._running: dict[str, asyncio.Task[None]] = {}
         self._slot_freed = asyncio.Event()
         self._seen: deque[str] = deque(maxlen=_REMEMBERED_IDS)
@@ -123,7 +136,7 @@ class _JobLoop:
             return
         if job_id in self._running or self._was_just_stopped(job_id):
             return
-        delivery = Delivery(self._sdk, job_id)
+        delivery = Delivery(self._sdk, job_id, self._before_post)
         task = asyncio.create_task(delivery.run(lambda: self._run_job(job), self._new_aggregate()))
         task.add_done_callback(lambda task: self._end(job_id, task))
         self.tasks.add(task)
