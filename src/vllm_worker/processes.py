@@ -40,7 +40,10 @@ def tie_forks_to_parent() -> None:
 
 
 def keep_connections_from_forks() -> None:
-    """A fork's copy of a socket keeps the connection open after this process has closed it."""
+    """A fork's copy of a socket keeps the connection open after this process has closed it.
+
+    Not for HTTP mode, whose lobby is a fork that needs the listeners.
+    """
     owner = os.getpid()
 
     def in_child() -> None:

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from tests.boot.support import GREEDY, Process, linked_model
+from tests.faults.helpers import assert_engine_holds_no_poll
 from tests.harness import HANDLER, ROOT, Endpoint, error_of, native_text
 from vllm_worker.boot.local_run import generated_text, read_job
 from vllm_worker.errors import WorkerError
@@ -90,4 +91,5 @@ def test_the_handler_runs_under_the_sdks_own_start():
         assert native_text(reply["output"]).startswith(" Paris")
         refusal = error_of(endpoint.runsync({"promt": "Hi"}))
         assert "prompt" in refusal["message"] + refusal["hint"]
+        assert_engine_holds_no_poll(endpoint)
         endpoint.outage(60)  # the SDK's loop outlives SIGTERM while its poll is open

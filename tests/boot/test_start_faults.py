@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.boot.support import GREEDY, has_loaded_torch, linked_model
-from tests.faults.helpers import endless, engine_process, log_line
+from tests.faults.helpers import assert_engine_holds_no_poll, endless, log_line
 from tests.harness import START_TIMEOUT, Endpoint, error_of, native_text
 
 TOKEN = "hf_ThisMustNeverBePrinted0123456789"
@@ -71,9 +71,7 @@ def test_each_repair_is_noticed_until_the_same_process_serves(tmp_path):
         assert {endpoint.wait(job)["status"] for job in jobs} == {"COMPLETED"}
         assert len(endpoint.workers) == 1
 
-        # This engine was forked beside open polls, and must not keep them open.
-        peers = {link.raddr for link in engine_process(endpoint).net_connections("tcp")}
-        assert ("127.0.0.1", endpoint.http.base_url.port) not in peers
+        assert_engine_holds_no_poll(endpoint)
         job = endpoint.run(endless())
         endpoint.wait_streaming(job)
         endpoint.cancel(job)

@@ -43,6 +43,12 @@ def engine_process(worker: Endpoint) -> psutil.Process:
     return max(processes, key=lambda process: process.memory_info().rss)
 
 
+def assert_engine_holds_no_poll(worker: Endpoint) -> None:
+    """An engine that was forked beside open polls must not keep them open."""
+    peers = {link.raddr for link in engine_process(worker).net_connections("tcp")}
+    assert ("127.0.0.1", worker.http.base_url.port) not in peers
+
+
 def wait_for_requests(worker: Endpoint, count: int) -> None:
     def in_engine() -> int:
         load = worker.worker_status()["load"]

@@ -10,7 +10,7 @@ from vllm_worker.boot.start import Starter
 from vllm_worker.boot.worker import Worker
 from vllm_worker.errors import WorkerError
 from vllm_worker.logs import configure_logging
-from vllm_worker.processes import exit_now, tie_forks_to_parent
+from vllm_worker.processes import exit_now, keep_connections_from_forks, tie_forks_to_parent
 
 # Time for the SDK to report the failed jobs of a lost engine.
 _GRACE_SECONDS = 3
@@ -27,6 +27,7 @@ class _LazyWorker:
             if self._starter is None:
                 configure_logging()
                 tie_forks_to_parent()
+                keep_connections_from_forks()  # the SDK's polls are already open
                 self._starter = Starter()
             if self._worker is None:
                 self._worker = await start_worker(self._starter, retry_delays=())
