@@ -1,5 +1,4 @@
 import contextlib
-import json
 import socket
 import subprocess
 import tempfile
@@ -7,25 +6,9 @@ from pathlib import Path
 
 import psutil
 
-from tests.harness import HANDLER, MODEL, ROOT, START_TIMEOUT, wait_for, worker_environment
+from tests.harness import HANDLER, ROOT, START_TIMEOUT, wait_for, worker_environment
 
 GREEDY = {"prompt": "The capital of France is", "sampling_params": {"temperature": 0}}
-
-
-def linked_model(folder, model=MODEL, without=(), **config):
-    """A plain folder of links to the model's files, with changes to its config."""
-    from huggingface_hub import snapshot_download
-
-    patterns = ["*.json", "merges.txt", "model.safetensors"]
-    snapshot = Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
-    folder.mkdir(parents=True, exist_ok=True)
-    for file in snapshot.iterdir():
-        link = folder / file.name
-        if file.name == "config.json":
-            link.write_text(json.dumps(json.loads(file.read_text()) | config))
-        elif file.is_file() and file.name not in without and not link.exists():
-            link.symlink_to(file.resolve())
-    return str(folder)
 
 
 def has_loaded_torch(pid):

@@ -8,8 +8,9 @@ import httpx
 import openai
 import pytest
 
-from tests.boot.support import Process, free_port, linked_model
+from tests.boot.support import Process, free_port
 from tests.harness import MODEL, START_TIMEOUT, wait_for
+from tests.models import linked_model
 
 HTTP = (sys.executable, "-m", "vllm_worker", "http")
 KEY = "a-key-for-this-test"

@@ -4,9 +4,10 @@ import sys
 
 import pytest
 
-from tests.boot.support import GREEDY, Process, linked_model
+from tests.boot.support import GREEDY, Process
 from tests.faults.helpers import assert_engine_holds_no_poll
 from tests.harness import HANDLER, ROOT, Endpoint, error_of, native_text
+from tests.models import linked_model
 from vllm_worker.boot.local_run import generated_text, read_job
 from vllm_worker.errors import WorkerError
 

@@ -4,8 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.boot.support import Process, free_port, linked_model
+from tests.boot.support import Process, free_port
 from tests.harness import HANDLER, Endpoint, error_of, native_text, wait_for
+from tests.models import linked_model
 from vllm_worker.boot.cluster import Cluster
 from vllm_worker.errors import WorkerError
 

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.boot.support import GREEDY, has_loaded_torch, linked_model
+from tests.boot.support import GREEDY, has_loaded_torch
 from tests.faults.helpers import assert_engine_holds_no_poll, endless, log_line
 from tests.harness import START_TIMEOUT, Endpoint, error_of, native_text
+from tests.models import linked_model
 
 TOKEN = "hf_ThisMustNeverBePrinted0123456789"
 

@@ -5,8 +5,9 @@ import tarfile
 
 import pytest
 
-from tests.boot.support import GREEDY, linked_model
+from tests.boot.support import GREEDY
 from tests.harness import Endpoint, native_text
+from tests.models import linked_model
 from vllm_worker.boot import startup_cache
 from vllm_worker.boot.startup_cache import StartupCache
 

@@ -20,6 +20,7 @@ import pytest
 
 import vllm_worker.engine
 from tests.harness import MODEL
+from tests.models import linked_model
 from vllm_worker.engine.call import Call
 from vllm_worker.engine.versions import is_tested
 from vllm_worker.facts import load_facts
@@ -129,8 +130,7 @@ def scripted_core(token_ids: list[int]) -> Any:
 
 
 @pytest.fixture(scope="module")
-def worker() -> Iterator[SimpleNamespace]:
-    from huggingface_hub import snapshot_download
+def worker(tmp_path_factory) -> Iterator[SimpleNamespace]:
     from tokenizers import Tokenizer
     from vllm.platforms import current_platform
     from vllm.v1.engine.core_client import EngineCoreClient
@@ -145,7 +145,7 @@ def worker() -> Iterator[SimpleNamespace]:
             configure(config)
 
     facts = load_facts()
-    folder = snapshot_download(MODEL, allow_patterns=["*.json"], ignore_patterns=["*/*"])
+    folder = linked_model(tmp_path_factory.mktemp("model"))
     token_ids = Tokenizer.from_file(f"{folder}/tokenizer.json").encode(REPLY).ids
     variables = {"MODEL_NAME": MODEL, "DTYPE": "float32", "ENFORCE_EAGER": "true"}
     flags = {**load_settings(variables, facts).flags, "model": folder, "max_model_len": 512}

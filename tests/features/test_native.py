@@ -5,7 +5,8 @@ import sys
 import pytest
 
 from tests.features.support import GREEDY, QUESTION, output_of, streamed
-from tests.harness import MODEL, native_text, worker_environment
+from tests.harness import native_text, worker_environment
+from tests.models import linked_model
 
 # Its answer has characters of several tokens. The token limit must not fall inside one: vLLM
 # leaves out such a half, where transformers writes U+FFFD.
@@ -32,8 +33,9 @@ print(json.dumps(answers))
 
 
 @pytest.fixture(scope="module")
-def reference():
-    command = [sys.executable, "-c", REFERENCE, MODEL, PROMPT, json.dumps(QUESTION)]
+def reference(tmp_path_factory):
+    folder = linked_model(tmp_path_factory.mktemp("reference"))
+    command = [sys.executable, "-c", REFERENCE, folder, PROMPT, json.dumps(QUESTION)]
     printed = subprocess.check_output(command, env=worker_environment(), timeout=600)
     return json.loads(printed.splitlines()[-1])
 

@@ -9,10 +9,9 @@ from importlib.util import cache_from_source
 from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
 
 from builder.environment import lock_path
-from tests.harness import MODEL
+from tests.models import model_files
 from tests.packaging.replay import Image, base_image, can_mount
 from tests.packaging.support import copy_project, locked_versions
 from tests.store.servers import Hub
@@ -50,10 +49,9 @@ def refuse_without_token(request) -> bool:
 @pytest.fixture(scope="module")
 def build(tmp_path_factory):
     needs_tool(can_mount(), "root, with unshare, nsenter and chroot, to stand in for Docker")
-    snapshot = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
     context = copy_project(tmp_path_factory.mktemp("context") / "project")
     with Hub() as hub, base_image(tmp_path_factory.mktemp("image")) as image:
-        hub.publish(REPO, {f.name: f for f in snapshot.iterdir() if f.is_file()}, branch="v1")
+        hub.publish(REPO, model_files(), branch="v1")
         hub.intercept = refuse_without_token
         image.run("python3", "-m", "ensurepip")
         image.run("python3", "-m", "pip", "uninstall", "--yes", *NOT_IN_BASE)

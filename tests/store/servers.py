@@ -35,7 +35,10 @@ def _describe(name: str, content: Content) -> dict[str, Any]:
 
 
 class Hub(ThreadingHTTPServer):
-    """`intercept` sees each request first, and returns true if it has answered."""
+    """`intercept` sees each request first, and returns true if it has answered.
+
+    With `by_branch_only` it is a mirror that knows no commits, and has sizes only in the tree.
+    """
 
     request_queue_size = 128
 
@@ -45,6 +48,7 @@ class Hub(ThreadingHTTPServer):
         self.refs: dict[tuple[str, str], str] = {}
         self.commits: dict[str, dict[str, tuple[Content, dict[str, Any]]]] = {}
         self.requests: list[str] = []
+        self.by_branch_only = False
         self.intercept: Callable[[HubRequest], object] = lambda request: False
 
     def __enter__(self) -> Self:
@@ -101,6 +105,8 @@ class HubRequest(BaseHTTPRequestHandler):
 
     def _route(self, parts: list[str]) -> bool:
         repo, (action, revision, *rest) = "/".join(parts[1:3]), parts[3:] or ["revision", "main"]
+        if self.server.by_branch_only and revision in self.server.commits:
+            return self.reply(404)
         if not (commit := self.server.refs.get((repo.lower(), revision))):
             known = any(name == repo.lower() for name, _ in self.server.refs)
             status = 404 if known or "Authorization" in self.headers else 401
@@ -108,7 +114,9 @@ class HubRequest(BaseHTTPRequestHandler):
         files = self.server.commits[commit]
         entries = [entry for _, entry in files.values()]
         if action == "revision":
-            info = {"id": repo, "sha": commit, "siblings": entries}
+            names = [{"rfilename": name} for name in files]
+            siblings = names if self.server.by_branch_only else entries
+            info = {"id": repo, "sha": commit, "siblings": siblings}
             return self.reply(200, json.dumps(info).encode())
         if action == "tree":
             tree = [

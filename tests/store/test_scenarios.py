@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import HANDLER, MODEL, ROOT, worker_environment
+from tests.harness import HANDLER, MODEL, ROOT, native_text
+from tests.models import model_files
 from tests.store.servers import BUCKET
 from tests.store.support import COMMAND, as_json, cache, with_mounts, write
 
@@ -29,11 +30,7 @@ class FoldedConfig(LlamaConfig):
 
 @pytest.fixture(scope="module")
 def real_files() -> dict[str, Path]:
-    fetched = subprocess.run(
-        [*COMMAND, "fetch"], env=worker_environment(), stdout=subprocess.PIPE, text=True, check=True
-    )
-    folders = map(Path, fetched.stdout.splitlines())
-    return {path.name: path for folder in folders for path in folder.iterdir() if path.is_file()}
+    return model_files()
 
 
 def contents(files, *left_out):
@@ -62,6 +59,16 @@ def test_read_only_volume_fetches_only_the_missing_tokenizer(machine, hub, real_
     assert_answered(result)
     assert hub.downloads == dict.fromkeys(missing, 1)
     assert all(commit in line for line in hub.requests if "/resolve/" in line)
+
+
+def test_the_bare_local_run_gives_text_behind_a_mirror_that_knows_no_commits(
+    machine, hub, real_files
+):
+    hub.publish(MODEL, real_files)
+    hub.by_branch_only = True
+    result = machine.run([*HANDLER, "--test_input"], MODEL_NAME="")
+    assert result.returncode == 0, result.stderr[-6000:]
+    assert native_text(json.loads(result.stdout)["output"]).strip()
 
 
 def has_awq_kernel() -> bool:

@@ -1,11 +1,12 @@
 """The Hugging Face Hub as a source. Imported only when something must be fetched."""
 
+import contextlib
 import functools
 import hashlib
 import logging
 import os
 import re
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.store.disk import private_path, remove
 from vllm_worker.store.listing import Listing, RemoteFile, is_safe_name
-from vllm_worker.store.reference import COMMIT, HubRepo
+from vllm_worker.store.reference import COMMIT, DEFAULT_REVISION, HubRepo
 from vllm_worker.store.source import (
     CHUNK,
     Access,
@@ -39,8 +40,12 @@ _XET_FROM = 64 * 2**20
 
 
 class HubSource:
+    """Asks by commit, and by branch where a mirror knows no commits."""
+
     def __init__(self, repo: HubRepo, access: Access) -> None:
         self._repo_id = repo.repo_id
+        self._branch = DEFAULT_REVISION if COMMIT.fullmatch(repo.revision) else repo.revision
+        self._files_by_branch = False
         self._token = access.token
         self._retry_listing = access.retry_listing
         self._endpoint = (os.environ.get("HF_ENDPOINT") or _OFFICIAL_HUB).rstrip("/")
@@ -57,24 +62,10 @@ class HubSource:
         return retrying(attempt) if self._retry_listing else attempt()
 
     def _list(self, revision: str) -> Listing:
-        try:
-            info = self._api.model_info(
-                self._repo_id, revision=revision, files_metadata=True, timeout=_TIMEOUT
-            )
-            entries: dict[str, Any] = {entry.rfilename: entry for entry in info.siblings or ()}
-            if any(entry.size is None for entry in entries.values()):
-                # Some mirrors give sizes only in the tree, and that call takes no timeout.
-                get_session().timeout = _TIMEOUT
-                tree = self._api.list_repo_tree(self._repo_id, revision=info.sha, recursive=True)
-                entries = {entry.path: entry for entry in tree if hasattr(entry, "size")}
-        except Exception as error:  # the classes vary with the HTTP library behind the client
-            if (response := getattr(error, "response", None)) is not None:
-                raise self._refusal(response.status_code, response.headers, revision) from error
-            raise self._unreachable(type(error).__name__) from error
-        if not info.sha or not COMMIT.fullmatch(info.sha):
-            raise self._unreachable("its reply names no commit")
-        if COMMIT.fullmatch(revision) and info.sha != revision:
-            raise self._refusal(404, {"X-Error-Code": "RevisionNotFound"}, revision)
+        info = self._look_up(revision)
+        entries: dict[str, Any] = {entry.rfilename: entry for entry in info.siblings or ()}
+        if any(entry.size is None for entry in entries.values()):
+            entries = self._tree(info.sha)  # some mirrors give sizes only there
         files = {}
         for name, entry in entries.items():
             if not is_safe_name(name):
@@ -85,18 +76,85 @@ class HubSource:
                 files[name] = RemoteFile(name, entry.size, entry.blob_id or info.sha + ":", "git")
         return Listing(info.sha, files)
 
+    def _look_up(self, revision: str) -> Any:
+        def ask(name: str) -> Any:
+            return self._api.model_info(
+                self._repo_id, revision=name, files_metadata=True, timeout=_TIMEOUT
+            )
+
+        by_commit = COMMIT.fullmatch(revision)
+        with self._explaining_failure(revision):
+            try:
+                info = ask(revision)
+            except Exception as error:
+                if not (by_commit and _is_not_found(error)):
+                    raise
+                info = ask(self._branch)
+        if not info.sha or not COMMIT.fullmatch(info.sha):
+            raise self._unreachable("its reply names no commit")
+        if by_commit and info.sha != revision:
+            raise self._refusal(404, {"X-Error-Code": "RevisionNotFound"}, revision)
+        return info
+
+    def _tree(self, commit: str) -> dict[str, Any]:
+        def ask(name: str) -> dict[str, Any]:
+            tree = self._api.list_repo_tree(self._repo_id, revision=name, recursive=True)
+            return {entry.path: entry for entry in tree if hasattr(entry, "size")}
+
+        get_session().timeout = _TIMEOUT  # that call takes none
+        with self._explaining_failure(self._branch):
+            try:
+                return ask(commit)
+            except Exception as error:
+                if not _is_not_found(error):
+                    raise
+            entries = ask(self._branch)
+        self._files_by_branch = True
+        self._check_branch_is_at(commit)
+        return entries
+
+    @contextlib.contextmanager
+    def _explaining_failure(self, revision: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # the classes vary with the HTTP library behind the client
+            if (response := getattr(error, "response", None)) is not None:
+                raise self._refusal(response.status_code, response.headers, revision) from error
+            raise self._unreachable(type(error).__name__) from error
+
+    def _check_branch_is_at(self, commit: str) -> None:
+        if (latest := self._look_up(self._branch).sha) != commit:
+            raise WorkerError(
+                "branch_moved",
+                f"{self._branch} of {self._repo_id} moved from {commit[:12]} to {latest[:12]} while"
+                f" it was being fetched, and {self._endpoint} serves nothing by commit.",
+                "Start again: the files that did not change are kept.",
+                Blame.HOST,
+            )
+
     def download(self, file: RemoteFile, commit: str, path: Path, progress: Progress) -> None:
+        try:
+            proven = self._download(file, commit, path, progress)
+        except (BadDownload, WorkerError):
+            if self._files_by_branch:
+                self._check_branch_is_at(commit)
+            raise
+        if self._files_by_branch and not proven:
+            self._check_branch_is_at(commit)
+
+    def _download(self, file: RemoteFile, commit: str, path: Path, progress: Progress) -> bool:
+        """Returns whether a checksum vouches for the file."""
         hasher = _hasher_for(file)
         if self._prefers_xet(file) and self._download_with_xet(file, commit, path, progress):
             if hasher:
                 hash_file(path, hasher, progress)
         else:
-            url = hf_hub_url(self._repo_id, file.name, revision=commit, endpoint=self._endpoint)
+            read_from = functools.partial(self._read, file.name, commit)
             with path.open("wb", buffering=0) as out:
-                span = range(file.size)
-                copy_range(lambda at: self._read(url, at), span, out.fileno(), hasher, progress)
+                copy_range(read_from, range(file.size), out.fileno(), hasher, progress)
         if hasher and hasher.hexdigest() != file.digest:
             raise BadDownload("its checksum is wrong")
+        return hasher is not None
 
     def matches(self, file: RemoteFile, path: Path) -> bool | None:
         hasher = _hasher_for(file)
@@ -105,7 +163,7 @@ class HubSource:
     def _prefers_xet(self, file: RemoteFile) -> bool:
         # Xet, the Hub's own protocol, spreads one file over many connections. Mirrors lack it.
         enabled = self._endpoint == _OFFICIAL_HUB and not constants.HF_HUB_DISABLE_XET
-        return enabled and file.size >= _XET_FROM
+        return enabled and not self._files_by_branch and file.size >= _XET_FROM
 
     def _download_with_xet(
         self, file: RemoteFile, commit: str, path: Path, progress: Progress
@@ -140,13 +198,28 @@ class HubSource:
         finally:
             remove(folder)
 
-    def _read(self, url: str, start: int) -> Generator[bytes, None, None]:
+    def _request(self, name: str, commit: str, start: int) -> requests.Response:
         headers = {**self._headers, "Accept-Encoding": "identity"}
         if start:
             headers["Range"] = f"bytes={start}-"
         timeout = (_TIMEOUT, max(_TIMEOUT, constants.HF_HUB_DOWNLOAD_TIMEOUT))
+
+        def ask(revision: str) -> requests.Response:
+            url = hf_hub_url(self._repo_id, name, revision=revision, endpoint=self._endpoint)
+            return self._session.get(url, headers=headers, stream=True, timeout=timeout)
+
+        if not self._files_by_branch:
+            if (reply := ask(commit)).status_code != 404:
+                return reply
+            reply.close()
+        reply = ask(self._branch)
+        if reply.ok:
+            self._files_by_branch = True
+        return reply
+
+    def _read(self, name: str, commit: str, start: int) -> Generator[bytes, None, None]:
         try:
-            with self._session.get(url, headers=headers, stream=True, timeout=timeout) as reply:
+            with self._request(name, commit, start) as reply:
                 if not reply.ok:
                     raise self._refusal(reply.status_code, reply.headers, None)
                 skip = 0 if reply.status_code == 206 else start
@@ -200,6 +273,10 @@ class HubSource:
             code, message = "model_not_found", f"{repo} is not on the Hub, nor a folder here."
             hint = "Check the spelling, and that HF_TOKEN's account can see the repo."
         return WorkerError(code, message, hint, Blame.DEPLOYMENT)
+
+
+def _is_not_found(error: Exception) -> bool:
+    return getattr(getattr(error, "response", None), "status_code", None) == 404
 
 
 def _hasher_for(file: RemoteFile) -> Hasher | None:
