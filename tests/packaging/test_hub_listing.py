@@ -1,6 +1,7 @@
 """The RunPod Hub's form and tests, checked against the real settings and job parser."""
 
 import json
+import re
 
 import pytest
 
@@ -20,6 +21,30 @@ TEST_VARIABLES = {pair["key"]: pair["value"] for pair in TESTS["config"]["env"]}
 DEFAULTS = {key: field.get("default", "") for key, field in FORM.items()}
 MODEL = {"MODEL_NAME": "org/model"}
 
+# CUDA_VERSION and torch_cuda_arch_list in docker/Dockerfile of each release's source archive.
+_KERNELS = ("7.5", "8.0", "8.6", "8.9", "9.0", "10.0", "11.0", "12.0")
+IMAGES = {
+    "v0.32.0": ("13.0", _KERNELS),
+    "v0.33.0": ("13.0", _KERNELS),
+    "v0.34.0": ("13.0", _KERNELS),
+    "v0.35.0": ("13.2", _KERNELS),
+}
+IMAGE_TAG = re.search(r"ARG VLLM_VERSION=(\S+)", (ROOT / "Dockerfile").read_text())[1]
+# RunPod's pools, with the compute capabilities of their GPUs.
+POOLS = {
+    "AMPERE_16": {"8.6", "8.9"},
+    "AMPERE_24": {"8.6", "8.9"},
+    "ADA_24": {"8.9"},
+    "ADA_32_PRO": {"12.0"},
+    "AMPERE_48": {"8.6"},
+    "ADA_48_PRO": {"8.9"},
+    "AMPERE_80": {"8.0"},
+    "ADA_80_PRO": {"9.0"},
+    "BLACKWELL_96": {"12.0"},
+    "HOPPER_141": {"9.0"},
+    "BLACKWELL_180": {"10.0"},
+}
+
 
 def settings_from(values):
     environ = {key: v if isinstance(v, str) else json.dumps(v) for key, v in values.items()}
@@ -35,9 +60,10 @@ def test_every_variable_in_the_listing_is_a_setting():
     assert FORM.keys() | TEST_VARIABLES.keys() <= known
 
 
-def test_an_untouched_form_changes_no_default():
+def test_an_untouched_form_changes_no_default_but_runpods_time_limit():
     untouched, bare = settings_from(DEFAULTS | MODEL), settings_from(MODEL)
-    for field in OWN_VARIABLES:
+    assert untouched.init_timeout == bare.startup_timeout  # RunPod waits as long as the worker
+    for field in OWN_VARIABLES.keys() - {"init_timeout"}:
         assert getattr(untouched, field) == getattr(bare, field)
     for name in untouched.flags.keys() - bare.flags.keys():
         assert untouched.flags[name] is False
@@ -77,3 +103,16 @@ def test_hosts_have_the_cuda_that_the_locked_torch_needs():
     needed = ".".join(locked_versions(lock_path("gpu"))["cuda-toolkit"].split(".")[:2])
     assert min(HUB["allowedCudaVersions"]) == needed
     assert TESTS["config"]["allowedCudaVersions"] == HUB["allowedCudaVersions"]
+
+
+def test_every_cuda_from_the_images_own_to_the_newest_is_allowed():
+    """RunPod matches each entry exactly, and a driver runs whatever an older CUDA built."""
+    major, oldest = IMAGES[IMAGE_TAG][0].split(".")
+    newest = locked_versions(lock_path("gpu"))["cuda-bindings"].split(".")[1]
+    minors = range(int(oldest), int(newest) + 1)
+    assert HUB["allowedCudaVersions"] == [f"{major}.{minor}" for minor in minors]
+
+
+def test_every_pool_that_the_image_has_kernels_for_is_offered():
+    runs_on = [pool for pool, needs in POOLS.items() if needs <= set(IMAGES[IMAGE_TAG][1])]
+    assert sorted(HUB["gpuIds"].split(",")) == sorted(runs_on)
