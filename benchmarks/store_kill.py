@@ -39,7 +39,7 @@ def serve(pipe: Connection) -> None:
 
 def work(root: Path, number: int, leases: bool) -> None:
     if not leases:
-        lease.Lease.acquire = lambda self, done: None
+        lease.Lease.acquire = lambda *_: None
     environ = {"XDG_CACHE_HOME": str(root / "home"), "BAKED_MODEL_DIR": str(root / "none")}
     places = find_places(environ, base_path=root, local_dir=root / f"local-{number}")
     view = Store(places, Access()).resolve(HubRepo(REPO), Needs()).path

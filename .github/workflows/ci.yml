@@ -16,6 +16,7 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
+          fetch-depth: 0 # tests run the released commit
       - name: Make room for torch
         run: sudo rm -rf /usr/share/dotnet /usr/local/lib/android
       - uses: actions/setup-python@v6

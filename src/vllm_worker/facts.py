@@ -44,6 +44,7 @@ class Flag:
     maximum: float | None = None
     below: float | None = None
     keys: tuple[str, ...] = ()  # the keys of a JSON object, where they are fixed
+    frontend: bool = False  # read by the API server alone, and not by the engine
 
 
 @dataclass(frozen=True)

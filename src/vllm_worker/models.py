@@ -3,14 +3,18 @@
 import hashlib
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from vllm_worker.engine.device import Gpu
+from vllm_worker.engine.packages import check_quantization_plugins
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.facts import Facts
 from vllm_worker.settings import Settings
+from vllm_worker.sizing import Weights, check_fit
+from vllm_worker.sizing.config import quantization
 from vllm_worker.store import (
     Access,
     Folder,
@@ -22,6 +26,7 @@ from vllm_worker.store import (
     writable_environment,
 )
 from vllm_worker.store.check import is_multimodal
+from vllm_worker.store.measure import float32_share, weight_sizes
 from vllm_worker.store.plan import open_source
 from vllm_worker.store.reference import COMMIT
 from vllm_worker.store.store import Prepared
@@ -61,13 +66,19 @@ def access_for(settings: Settings) -> Access:
     )
 
 
-def open_store(settings: Settings, places: Places | None = None) -> Store:
+def open_store(
+    settings: Settings,
+    places: Places | None = None,
+    on_pace: Callable[[float], None] = lambda _: None,
+) -> Store:
     places = places or places_for(settings)
     # The Hub's Xet client keeps its logs under HF_HOME, which may be read-only.
     os.environ["HF_XET_CACHE"] = (os.environ | writable_environment(places, os.environ))[
         "HF_XET_CACHE"
     ]
-    return Store(places, access_for(settings), refresh=settings.model_refresh)
+    return Store(
+        places, replace(access_for(settings), on_pace=on_pace), refresh=settings.model_refresh
+    )
 
 
 def engine_environment(settings: Settings) -> dict[str, str]:
@@ -82,7 +93,9 @@ def wanted_by(settings: Settings, facts: Facts) -> list[Wanted]:
 
 
 def fetch_models(
-    store: Store, wanted: list[Wanted], on_download: Callable[[], None] = lambda: None
+    store: Store,
+    wanted: list[Wanted],
+    before_bulk: Callable[[dict[str, Prepared]], None] = lambda _: None,
 ) -> dict[str, Prepared]:
     prepared, errors = {}, []
     for item in wanted:
@@ -98,19 +111,29 @@ def fetch_models(
         message = "\n".join(dict.fromkeys(error.message for error in errors))
         hint = " ".join(dict.fromkeys(error.hint for error in errors))
         raise WorkerError(errors[0].code, message, hint, errors[0].blame) from errors[0]
-    if any(item.plan.missing for item in prepared.values()):
-        on_download()
+    before_bulk(prepared)
     for ready in prepared.values():
         store.complete(ready)
     return prepared
 
 
 def resolve_models(
-    settings: Settings, facts: Facts, on_download: Callable[[], None] = lambda: None
+    settings: Settings,
+    facts: Facts,
+    on_download: Callable[[], None] = lambda: None,
+    *,
+    gpus: Sequence[Gpu] = (),
+    on_pace: Callable[[float], None] = lambda _: None,
 ) -> Models:
     """Blocks until all is on disk. `on_download` is called once, before any bulk download."""
-    store = open_store(settings)
-    prepared = fetch_models(store, wanted_by(settings, facts), on_download)
+
+    def before_bulk(prepared: dict[str, Prepared]) -> None:
+        _check_it_can_run(settings.flags, facts, prepared, gpus)
+        if any(item.plan.missing for item in prepared.values()):
+            on_download()
+
+    store = open_store(settings, on_pace=on_pace)
+    prepared = fetch_models(store, wanted_by(settings, facts), before_bulk)
     resolved = {key: store.present(item) for key, item in prepared.items()}
     described = resolved.get("hf_config_path") or resolved.get("model")
     config = described.config if described else {}
@@ -127,6 +150,23 @@ def resolve_models(
             "models": [item.report for item in resolved.values()],
         },
     )
+
+
+def _check_it_can_run(
+    flags: Mapping[str, Any], facts: Facts, prepared: dict[str, Prepared], gpus: Sequence[Gpu]
+) -> None:
+    methods = [quantization(p.plan.findings.config).get("quant_method") for p in prepared.values()]
+    methods += [flags.get("quantization"), flags.get("load_format")]
+    check_quantization_plugins(methods, facts)
+    if "model" not in prepared:
+        return
+    plan = prepared["model"].plan
+    config = prepared.get("hf_config_path", prepared["model"]).plan.findings.config
+    share = flags.get("gpu_memory_utilization", facts.flags["gpu_memory_utilization"].default)
+    if not share or flags.get("kv_cache_memory_bytes"):  # vLLM then takes what it needs
+        share = 1
+    weights = Weights(sum(weight_sizes(plan).values()), lambda: float32_share(plan))
+    check_fit(weights, config, flags, [gpu.total_bytes for gpu in gpus], share)
 
 
 def _engine_flags(settings: Settings, resolved: dict[str, Resolved]) -> dict[str, Any]:

@@ -14,6 +14,17 @@ from tests.models import linked_model
 TOKEN = "hf_ThisMustNeverBePrinted0123456789"
 
 
+def with_fitness_check(folder, expression):
+    script = Path(folder, "checked.py")
+    script.write_text(
+        "import runpod\n"
+        "from vllm_worker.commands.run import main\n"
+        f"runpod.serverless.register_fitness_check(lambda: {expression})\n"
+        "main()\n"
+    )
+    return [sys.executable, str(script)]
+
+
 def test_bad_settings_are_answered_without_loading_torch():
     with Endpoint(MAX_CONCURRENCY="many", HF_TOKEN=TOKEN) as endpoint:
         error = error_of(endpoint.runsync(GREEDY))
@@ -90,11 +101,13 @@ def test_a_context_that_was_set_too_long_is_answered_with_one_that_fits():
 
 
 @pytest.mark.engine
-def test_a_fault_of_the_host_is_retried_and_then_no_job_is_taken():
-    with Endpoint(KV_CACHE_MEMORY_BYTES=str(2**50)) as endpoint:
+def test_a_fault_of_the_host_is_retried_and_then_no_job_is_taken(tmp_path):
+    command = with_fitness_check(tmp_path, "print('the host was checked')")
+    with Endpoint(command=command, KV_CACHE_MEMORY_BYTES=str(2**50)) as endpoint:
         job = endpoint.run(GREEDY)
         assert endpoint.wait_exit(START_TIMEOUT) == 1
         assert endpoint.log.count("start failed, trying again") == 2
+        assert endpoint.log.count("the host was checked") == 1
         assert "out_of_memory" in endpoint.log
         assert "this start uses {'max_num_seqs': 32}" in endpoint.log
         assert endpoint.status(job)["status"] == "IN_QUEUE"
@@ -103,14 +116,7 @@ def test_a_fault_of_the_host_is_retried_and_then_no_job_is_taken():
 
 @pytest.mark.engine
 def test_a_failed_fitness_check_ends_the_worker_before_any_engine_starts(tmp_path):
-    script = Path(tmp_path, "unfit.py")
-    script.write_text(
-        "import runpod\n"
-        "from vllm_worker.commands.run import main\n"
-        "runpod.serverless.register_fitness_check(lambda: 1 / 0)\n"
-        "main()\n"
-    )
-    with Endpoint(command=[sys.executable, str(script)]) as endpoint:
+    with Endpoint(command=with_fitness_check(tmp_path, "1 / 0")) as endpoint:
         job = endpoint.run(GREEDY)
         assert endpoint.wait_exit(START_TIMEOUT) == 1
         assert "Fitness check failed" in endpoint.log

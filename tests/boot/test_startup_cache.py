@@ -2,6 +2,7 @@ import io
 import json
 import os
 import tarfile
+from pathlib import Path
 
 import pytest
 
@@ -133,3 +134,25 @@ def test_a_stale_archive_is_set_aside_and_the_start_tried_again(tmp_path):
         endpoint.wait_log("start-up cache published")
     assert archive.exists()
     assert archive.with_suffix(".bad").exists()
+
+
+@pytest.mark.parametrize("library", ["HUMMING", "TILELANG", "QUACK", "CUTE_DSL", "TRITON"])
+def test_every_kernel_cache_travels_and_no_work_file_does(worker, library):
+    variables = worker("a").environment({})
+    for name in (f"{library}_CACHE_DIR", "HUMMING_TMP_DIR", "TILELANG_TMP_DIR"):
+        os.makedirs(variables[name])
+        Path(variables[name], name).touch()
+    worker("a").publish("model", NOTHING)
+    assert worker("b").restore("model") == "hit"
+    assert os.listdir(worker("b").environment({})[f"{library}_CACHE_DIR"]) == [
+        f"{library}_CACHE_DIR"
+    ]
+    assert len(worker("b").listing()) == 1
+
+
+def test_a_note_reaches_the_next_worker_under_its_own_subject(worker):
+    worker("a").remember(["savings", 24], {"enforce_eager": True})
+    worker("a").publish("model", NOTHING)
+    worker("b").restore("model")
+    assert worker("b").recall(["savings", 24]) == {"enforce_eager": True}
+    assert worker("b").recall(["savings", 48]) == {}

@@ -1,6 +1,6 @@
 import pytest
 
-from vllm_worker.engine.defaults import cpu_dtype, memory_savings, with_defaults
+from vllm_worker.engine.defaults import cpu_dtype, sequences_for, with_defaults
 
 
 def test_a_gpu_keeps_vllms_defaults_but_fits_the_context():
@@ -23,10 +23,17 @@ def test_a_block_size_that_a_cpu_cannot_run_is_dropped_there_only():
     assert with_defaults({"block_size": 16}, on_cpu=False)["block_size"] == 16
 
 
-def test_each_memory_failure_gives_up_one_more_unset_flag():
-    assert memory_savings({}, 0) == {}
-    assert memory_savings({}, 1) == {"max_num_seqs": 32}
-    assert memory_savings({"max_num_seqs": 256}, 2) == {"enforce_eager": True}
+@pytest.mark.parametrize(
+    ("jobs", "sequences"), [(1, 40), (30, 64), (100, 168), (300, 368), (5000, 1024)]
+)
+def test_sequences_follow_the_jobs_with_some_to_spare(jobs, sequences):
+    assert sequences_for(jobs, {}) == {"max_num_seqs": sequences}
+
+
+def test_sequences_never_conflict_with_the_owners_other_flags():
+    assert sequences_for(30, {"max_num_batched_tokens": 48}) == {"max_num_seqs": 48}
+    assert sequences_for(30, {"nnodes": 2}) == {}
+    assert sequences_for(30, {"performance_mode": "throughput"}) == {}
 
 
 @pytest.mark.parametrize(

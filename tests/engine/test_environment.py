@@ -24,4 +24,4 @@ def test_a_cpu_bounds_the_kernel_cache_unless_the_owner_did(prepared):
 
 
 def test_a_gpu_gets_none_of_the_cpus_variables(prepared):
-    assert prepared(on_cpu=False) == {"VLLM_NO_USAGE_STATS": "1", "VLLM_ENABLE_STARTUP_PLAN": "1"}
+    assert prepared(on_cpu=False) == {"VLLM_NO_USAGE_STATS": "1"}

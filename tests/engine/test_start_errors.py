@@ -65,3 +65,59 @@ def test_a_secret_in_vllms_error_is_masked(monkeypatch):
 def test_an_old_vllm_is_refused_by_name():
     with pytest.raises(WorkerError, match=r"vLLM 0\.11\.2 does not work"):
         check_version("0.11.2")
+
+
+@pytest.mark.parametrize(
+    ("text", "code"),
+    [
+        ("CUDA driver initialization failed, you might not have a CUDA gpu.", "gpu_unavailable"),
+        ("Error in memory profiling. Initial free memory 20 GiB", "out_of_memory"),
+        ("Insufficient space in /dev/shm for shared-memory allocation: 160 MiB", "host_fault"),
+        (
+            "out of resource: shared memory, Required: 131072, Hardware limit: 101376.",
+            "gpu_unavailable",
+        ),
+        (
+            "Triton Error [CUDA]: the provided PTX was compiled with an unsupported toolchain.",
+            "gpu_unavailable",
+        ),
+        ("fp8 is not supported for the current GPU. Minimum capability: 89.", "gpu_unavailable"),
+        ("not supported for the current GPU. Min capability: 89.", "gpu_unavailable"),
+        (
+            "Bfloat16 is only supported on GPUs with compute capability of at least 8.0.",
+            "gpu_unavailable",
+        ),
+        (
+            "No valid attention backend. Reasons: [compute capability not supported]",
+            "gpu_unavailable",
+        ),
+        ("max_num_seqs (256) exceeds available Mamba cache blocks (77).", "out_of_memory"),
+    ],
+)
+def test_what_another_host_may_not_have_is_the_hosts_fault(text, code):
+    explained = explain_start_failure(Cause.of(RuntimeError(text)))
+    assert (explained.code, explained.blame) == (code, HOST)
+
+
+@pytest.mark.parametrize(
+    ("error", "named"),
+    [
+        (
+            ValueError("Unknown quantization method: bitsandbytes. Must be one of"),
+            "vllm-bnb-plugin",
+        ),
+        (ImportError("Please install torchao via `pip install torchao>=0.10.0`"), "torchao"),
+        (ModuleNotFoundError("No module named 'timm.data'"), "timm"),
+    ],
+)
+def test_a_missing_package_is_named(error, named):
+    explained = explain_start_failure(Cause.of(error))
+    assert (explained.code, explained.blame) == ("package_missing", DEPLOYMENT)
+    assert f" {named}" in explained.hint
+
+
+def test_a_long_report_keeps_its_end():
+    error = RuntimeError(f"Ninja build failed. {'-isystem /include ' * 999} cannot find -lcudart")
+    message = explain_start_failure(Cause.of(error)).message
+    assert message.endswith("cannot find -lcudart")
+    assert len(message) < 2100

@@ -11,7 +11,6 @@ from vllm_worker.errors import WorkerError
 from vllm_worker.settings import (
     DEFAULT_LOCAL_MODEL,
     check_listener,
-    default_tensor_parallel,
     load_settings,
     log_settings,
 )
@@ -177,24 +176,6 @@ def test_the_log_gives_sources_and_no_secrets(load, caplog, monkeypatch):
 def test_a_fault_does_not_quote_a_secret(refusal):
     assert "SECRET" not in refusal(HF_TOKEN="a SECRET", HF_OVERRIDES='{"token": "SECRET')
     assert "SECRET" not in refusal(VLLM_EXTRA_ARGS="--hf-token 'a SECRET' --hf-tokn=SECRET")
-
-
-@pytest.mark.parametrize(
-    ("gpus", "config", "size"),
-    [
-        (0, {}, 1),
-        (4, {}, 4),
-        (8, {"num_attention_heads": 32, "num_key_value_heads": 8}, 8),
-        (8, {"num_attention_heads": 32, "num_key_value_heads": 2}, 8),
-        (8, {"num_attention_heads": 28, "num_key_value_heads": 4}, 4),
-        (3, {"num_attention_heads": 24, "num_key_value_heads": 8}, 2),
-        (2, {"num_attention_heads": 9, "num_key_value_heads": 3}, 1),
-        (8, {"n_head": 12}, 6),
-        (4, {"num_attention_heads": 16, "text_config": {"num_attention_heads": 14}}, 2),
-    ],
-)
-def test_as_many_gpus_are_used_as_the_heads_allow(gpus, config, size):
-    assert default_tensor_parallel(gpus, config) == size
 
 
 def test_loading_settings_imports_nothing_heavy(facts):

@@ -1,13 +1,16 @@
 """Gets the model and the start-up cache ready in a child process, while vLLM is imported."""
 
 import contextlib
+import functools
 import logging
 import threading
 from dataclasses import dataclass
 
 from vllm_worker.boot.child import Child, Report
+from vllm_worker.boot.pace import PaceWarning
 from vllm_worker.boot.read_ahead import read_ahead, spare_memory
 from vllm_worker.boot.startup_cache import StartupCache
+from vllm_worker.engine.device import visible_gpus
 from vllm_worker.engine.prepare import BAKED_CACHE
 from vllm_worker.facts import Facts
 from vllm_worker.models import Models, resolve_models
@@ -26,9 +29,8 @@ class Files:
 class FilePreparation:
     def __init__(self, settings: Settings, facts: Facts, cache: StartupCache) -> None:
         self._files: Files | None = None
-        self._child = Child(
-            "prepares the model's files", lambda report: _prepare(settings, facts, cache, report)
-        )
+        prepare = functools.partial(_prepare, settings, facts, cache, PaceWarning(settings))
+        self._child = Child("prepares the model's files", prepare)
 
     def wait_until_sound(self) -> None:
         """Raises any fault that can be known without a long download."""
@@ -43,8 +45,12 @@ class FilePreparation:
         self._child.stop()
 
 
-def _prepare(settings: Settings, facts: Facts, cache: StartupCache, report: Report) -> None:
-    models = resolve_models(settings, facts, on_download=lambda: report(None))
+def _prepare(
+    settings: Settings, facts: Facts, cache: StartupCache, pace: PaceWarning, report: Report
+) -> None:
+    models = resolve_models(
+        settings, facts, lambda: report(None), gpus=visible_gpus(), on_pace=pace
+    )
     report(None)
     # Each of several nodes loads only its own part of the weights.
     shares_weights = settings.flags.get("nnodes", 1) > 1

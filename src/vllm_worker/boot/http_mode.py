@@ -23,7 +23,7 @@ _SECONDS_TO_REPORT_LOSS = 5
 
 async def serve_http() -> int:
     exit_on_stop_signal(0)
-    starter = Starter()
+    starter = Starter(serves_http=True)
     try:
         settings = starter.read_settings()
         check_listener(settings)

@@ -19,6 +19,7 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +33,19 @@ _FOLDERS = {
     "TORCHINDUCTOR_CACHE_DIR": "inductor",
     "FLASHINFER_WORKSPACE_BASE": "flashinfer",
     "CUDA_CACHE_PATH": "cuda",
+    "HUMMING_CACHE_DIR": "humming",
+    "TILELANG_CACHE_DIR": "tilelang",
+    "QUACK_CACHE_DIR": "quack",
+    "CUTE_DSL_CACHE_DIR": "cute",
+    "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR": "flash-attention",
+    "MINFER_FMHA_CACHE_DIR": "minfer",
+    "MINIMAX_KERNELS_CUTE_AOT_CACHE": "minimax",
+    "TVM_FFI_CACHE_DIR": "tvm-ffi",
+    "TORCH_EXTENSIONS_DIR": "torch-extensions",
+    "PYTORCH_KERNEL_CACHE_PATH": "torch-kernels",
 }
+# Work files, which would otherwise go to the home folder or into the archive.
+_SCRATCH = {"HUMMING_TMP_DIR": "humming", "TILELANG_TMP_DIR": "tilelang"}
 _UNREADABLE = (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile)
 
 
@@ -66,16 +79,39 @@ class StartupCache:
         name = f"{self.key}-{cache_key(model_identity)}.tar.gz"
         return self.volume / "vllm-worker" / "startup" / FORMAT / name
 
+    def is_on_volume(self) -> bool:
+        """Whether there is an archive for this key, of whichever version of the model."""
+        archive = self.archive("")
+        with contextlib.suppress(OSError):
+            return bool(archive and any(archive.parent.glob(f"{self.key}-*.tar.gz")))
+        return False
+
     def environment(self, current: Mapping[str, str]) -> dict[str, str]:
         """Points every cache here, but for those that the owner put somewhere writable."""
         variables = {}
-        for name, subfolder in _FOLDERS.items():
+        folders = {name: self.folder / subfolder for name, subfolder in _FOLDERS.items()}
+        folders |= {name: self.local_root / "scratch" / sub for name, sub in _SCRATCH.items()}
+        for name, folder in folders.items():
             if chosen := current.get(name):
                 if _can_write(Path(chosen)):
                     continue
                 logger.warning("%s=%s cannot be written, so local disk is used", name, chosen)
-            variables[name] = str(self.folder / subfolder)
+            variables[name] = str(folder)
         return variables
+
+    def recall(self, subject: object) -> dict[str, Any]:
+        """The note that an earlier worker left on this subject, if any."""
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            return dict(json.loads(self._note(subject).read_bytes()))
+        return {}
+
+    def remember(self, subject: object, note: Mapping[str, Any]) -> None:
+        with contextlib.suppress(OSError):  # it only saves time
+            self._note(subject).parent.mkdir(parents=True, exist_ok=True)
+            self._note(subject).write_text(json.dumps(note))
+
+    def _note(self, subject: object) -> Path:
+        return self.folder / "notes-v1" / f"{cache_key(subject)}.json"
 
     def seed(self, baked: Path) -> None:
         if baked.is_dir():

@@ -31,6 +31,12 @@ class Cause:
         return f"{self.types[0]}: {self.text}"
 
 
+def abridge(text: str, longest: int) -> str:
+    """Keeps both ends: a compiler's report starts with its command and ends with the fault."""
+    half = longest // 2
+    return text if len(text) <= longest else f"{text[:half]} [...] {text[-half:]}"
+
+
 def collect() -> None:
     """Start afresh in the parent, before it starts an engine."""
     global _reports
@@ -67,7 +73,7 @@ def _report(error: BaseException) -> None:
         return
     cause = Cause.of(error)
     with contextlib.suppress(OSError), open(path, "a") as file:
-        file.write(json.dumps([cause.types, cause.text[:4000]]) + "\n")
+        file.write(json.dumps([cause.types, abridge(cause.text, 4000)]) + "\n")
 
 
 def causes() -> list[Cause]:

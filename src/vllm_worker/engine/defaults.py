@@ -1,6 +1,7 @@
 """Defaults that depend on the device, for flags that the owner left unset."""
 
 import logging
+import math
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +12,8 @@ _CPU_BLOCK_MULTIPLE = 32
 _CPU_KV_CACHE_BYTES = 2 * 2**30
 # vLLM's word for "the model's full context, or as much of it as fits in memory".
 FIT_CONTEXT = -1
-_SAVINGS = (("max_num_seqs", 32), ("enforce_eager", True))
+_LEAST_SPARE_SEQUENCES, _MOST_SPARE_SEQUENCES = 32, 64
+_MOST_SEQUENCES = 1024  # vLLM's own default on the largest GPUs
 
 
 def is_eager_on_cpu(flags: Mapping[str, Any]) -> bool:
@@ -31,9 +33,17 @@ def with_defaults(flags: Mapping[str, Any], *, on_cpu: bool) -> dict[str, Any]:
     return {**defaults, **flags}
 
 
-def memory_savings(flags: Mapping[str, Any], failures: int) -> dict[str, Any]:
-    """What to give up after so many starts ran out of memory. The owner's flags stand."""
-    return {name: value for name, value in _SAVINGS[:failures] if name not in flags}
+def sequences_for(jobs: int, flags: Mapping[str, Any]) -> dict[str, int]:
+    """Room for every job, and spare for those with `n` or several prompts. The rest queue.
+
+    vLLM's own 256 or 1,024 cost graphs at every start, and a block of cache each in hybrid models.
+    """
+    # Nodes must agree on the value, and one that only follows the head has no jobs.
+    if flags.get("nnodes", 1) > 1 or flags.get("performance_mode") == "throughput":
+        return {}
+    wanted = jobs + min(max(jobs, _LEAST_SPARE_SEQUENCES), _MOST_SPARE_SEQUENCES)
+    most = min(flags.get("max_num_batched_tokens", _MOST_SEQUENCES), _MOST_SEQUENCES)
+    return {"max_num_seqs": min(8 * math.ceil(wanted / 8), most)}
 
 
 def cpu_dtype(cpu_info: str, model_config: Mapping[str, Any]) -> str:

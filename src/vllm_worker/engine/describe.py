@@ -69,7 +69,8 @@ def _flags(parser: argparse.ArgumentParser) -> Iterator[Flag]:
         for action in group._group_actions:
             if action.option_strings and action.dest != "help":
                 field = getattr(config, "__pydantic_fields__", {}).get(action.dest)
-                yield _flag(action, field, registered.get(action.dest, []), _off(parser, action))
+                flag = _flag(action, field, registered.get(action.dest, []), _off(parser, action))
+                yield dataclasses.replace(flag, frontend=group.title == "Frontend")
 
 
 def _off(parser: argparse.ArgumentParser, action: argparse.Action) -> tuple[str, ...]:

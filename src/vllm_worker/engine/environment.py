@@ -19,7 +19,6 @@ def uses_one_device(flags: Mapping[str, Any]) -> bool:
 def prepare_environment(flags: Mapping[str, Any]) -> None:
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     if not is_cpu_build():
-        os.environ.setdefault("VLLM_ENABLE_STARTUP_PLAN", "1")
         return
     # oneDNN keeps a kernel for each batch size of each layer shape, 1,024 by default, so memory
     # creeps up for thousands of jobs. vLLM holds 32 sizes of about five shapes.

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from vllm_worker.engine.child_faults import Cause
+from vllm_worker.engine.child_faults import Cause, abridge
+from vllm_worker.engine.memory import GpuInUse, TooManySequences
+from vllm_worker.engine.packages import QUANTIZATION_PLUGINS, package_missing
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.logs import mask_secrets
 
@@ -15,10 +17,32 @@ _HOST_TYPES = {"OSError", "TimeoutError", "DistError", "AcceleratorError", "ZMQE
 # transformers raises a bare OSError for faults in a model's files.
 _SYSTEM_ERROR = re.compile(r"\[Errno (?!2\]|20\]|21\])|connect|timed out", re.IGNORECASE)
 
+_RECURRENT_BLOCKS = re.compile(r"exceeds available Mamba cache blocks \(([1-9]\d*)\)")
+_GPU_IN_USE = re.compile(r"less than desired|Error in memory profiling", re.IGNORECASE)
+_UNKNOWN_METHOD = re.compile(r"(?:Unknown|Invalid) quantization method: ([\w-]+)")
+_UNKNOWN_MODULE = re.compile(r"No module named '(?!vllm\b|transformers_modules)(\w+)")
+_TO_INSTALL = re.compile(r"pip install (?:-U )?['\"]?([A-Za-z][\w-]*(?:\[\w+\])?)")
+
 _KNOWN = (
     (
+        r"Insufficient space in /dev/shm|shared memory segment|unable to .{0,30}shared memory",
+        "host_fault",
+        "Give the container more shared memory (--shm-size or --ipc=host). With one GPU, "
+        "unsetting DISTRIBUTED_EXECUTOR_BACKEND avoids the need.",
+        Blame.HOST,
+    ),
+    (
+        r"(Min(imum)?|Required) capability|(requires?|only supported on).{0,40}compute capability"
+        r"|compute capability not supported|no kernel image is available"
+        r"|out of resource: shared memory",
+        "gpu_unavailable",
+        "This GPU is too old for the model or its quantisation. Take its type off the endpoint.",
+        Blame.HOST,
+    ),
+    (
         r"out of memory|OutOfMemoryError|MemoryError|No available memory|Cannot allocate memory"
-        r"|less than (desired|requested)|can't allocate memory|Cannot auto-fit",
+        r"|less than requested|can't allocate memory|Cannot auto-fit|_ALLOC_FAILED"
+        r"|larger than the available KV cache|exceeds available Mamba cache",
         "out_of_memory",
         "Use a larger GPU, more GPUs or a quantised model, or lower MAX_NUM_SEQS. If another "
         "process holds the memory, lower GPU_MEMORY_UTILIZATION.",
@@ -26,7 +50,9 @@ _KNOWN = (
     ),
     (
         r"Failed to infer device type|No CUDA GPUs|no NVIDIA driver|driver.{0,40}(too old|insuffi)"
-        r"|CUDA (\w+ )?error|NCCL error|cudaGetDeviceCount|libcuda\.so",
+        r"|CUDA (\w+ )?error|NCCL error|cudaGetDeviceCount|libcuda\.so|NVMLError|CUDA_ERROR_"
+        r"|driver initialization failed|unsupported toolchain|Triton Error \[CUDA\]"
+        r"|\b0 active drivers",
         "gpu_unavailable",
         "Run on a host with a working GPU, and limit the endpoint's allowed CUDA versions to "
         "those this image supports. On a machine without a GPU, use `make run`.",
@@ -58,7 +84,7 @@ def explain_start_failure(cause: Cause | None) -> WorkerError:
             "The usual cause is the container's memory limit: use a host with more RAM.",
             Blame.HOST,
         )
-    text = mask_secrets(" ".join(str(cause).split()))[:2000]
+    text = abridge(mask_secrets(" ".join(str(cause).split())), 2000)
     if fits := _FITTING_LENGTH.search(text):
         return WorkerError(
             "max_model_len_too_large",
@@ -67,6 +93,8 @@ def explain_start_failure(cause: Cause | None) -> WorkerError:
             Blame.DEPLOYMENT,
         )
     message = f"vLLM could not start. {text}"
+    if known := _explain_memory(message) or _explain_package(message):
+        return known
     for pattern, code, hint, blame in _KNOWN:
         if re.search(pattern, text, re.IGNORECASE):
             return WorkerError(code, message, hint, blame)
@@ -77,3 +105,27 @@ def explain_start_failure(cause: Cause | None) -> WorkerError:
         return WorkerError("host_fault", message, hint, Blame.HOST)
     hint = "Correct the setting or model file named above; the worker's log has vLLM's full report."
     return WorkerError("engine_start_failed", message, hint, Blame.DEPLOYMENT)
+
+
+def _explain_memory(message: str) -> WorkerError | None:
+    if blocks := _RECURRENT_BLOCKS.search(message):
+        hint = f"Set MAX_NUM_SEQS={blocks[1]} or less, or unset it for a value that fits."
+        error = TooManySequences("out_of_memory", message, hint, Blame.HOST)
+        error.most = int(blocks[1])
+        return error
+    if _GPU_IN_USE.search(message):
+        hint = "Another process uses this GPU. If it is meant to, lower GPU_MEMORY_UTILIZATION."
+        return GpuInUse("out_of_memory", message, hint, Blame.HOST)
+    return None
+
+
+def _explain_package(message: str) -> WorkerError | None:
+    if (method := _UNKNOWN_METHOD.search(message)) and method[1] in QUANTIZATION_PLUGINS:
+        return package_missing(message, QUANTIZATION_PLUGINS[method[1]])
+    if "ImportError: " in message and (named := _TO_INSTALL.search(message)):
+        return package_missing(message, named[1])
+    if module := _UNKNOWN_MODULE.search(message):
+        # Only its module is known, and a package of that name may be a stranger's.
+        hint = f"Install the package that provides {module[1]} where the worker runs."
+        return WorkerError("package_missing", message, hint, Blame.DEPLOYMENT)
+    return None

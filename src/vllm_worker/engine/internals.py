@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import inspect
 import mmap
 import multiprocessing
 import os
@@ -12,9 +13,11 @@ from typing import Any
 
 import torch
 import vllm
+from vllm.config.compilation import PassConfig
 from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 
+from vllm_worker.engine.cuda_state import is_cuda_open
 from vllm_worker.engine.versions import is_tested
 
 _ENABLED = is_tested(vllm.__version__)
@@ -22,7 +25,7 @@ _ENABLED = is_tested(vllm.__version__)
 
 @contextlib.contextmanager
 def _replaced(owner: Any, name: str, replacement: Any) -> Iterator[None]:
-    original = getattr(owner, name)
+    original = inspect.getattr_static(owner, name)
     setattr(owner, name, replacement)
     try:
         yield
@@ -40,22 +43,35 @@ def inspecting_models_cheaply(
     if not _ENABLED:
         return contextlib.nullcontext()
     registry._try_inspect_model_cls.cache_clear()  # a failed start may have read a stale entry
-    if in_process or current_platform.is_cpu():
-        return _replaced(registry, "_run_in_subprocess", lambda inspect: inspect())
+    if in_process or current_platform.is_cpu() or is_cuda_open():
+        return _replaced(registry, "_run_in_subprocess", lambda work: work())
     stock = registry._run_in_subprocess
-    return _replaced(registry, "_run_in_subprocess", lambda inspect: _in_fork(inspect, stock))
+    return _replaced(registry, "_run_in_subprocess", lambda work: _in_fork(work, stock))
 
 
-def _in_fork(inspect: Callable[[], Any], stock: Callable[[Any], Any]) -> Any:
+def sizing_fusion_without_cuda() -> contextlib.AbstractContextManager[None]:
+    """For tensor parallelism on Hopper and later, vLLM reads a table of sizes from a module.
+
+    Before 0.35 that module imports FlashInfer, which opens CUDA. So a fork reads the table.
+    """
+    name = "default_fi_allreduce_fusion_max_size_mb"
+    if not _ENABLED or not hasattr(PassConfig, name) or is_cuda_open():
+        return contextlib.nullcontext()
+    read = getattr(PassConfig, name)
+    in_fork = functools.cache(lambda: _in_fork(read, lambda again: again()))
+    return _replaced(PassConfig, name, staticmethod(in_fork))
+
+
+def _in_fork(work: Callable[[], Any], stock: Callable[[Any], Any]) -> Any:
     context = multiprocessing.get_context("fork")
     reader, writer = context.Pipe(duplex=False)
-    child = context.Process(target=lambda: writer.send(inspect()))
+    child = context.Process(target=lambda: writer.send(work()))
     child.start()
     writer.close()
     try:
         return reader.recv()
     except EOFError:
-        return stock(inspect)  # fails with vLLM's own report, if the fork was not to blame
+        return stock(work)  # fails with vLLM's own report, if the fork was not to blame
     finally:
         child.join()
 

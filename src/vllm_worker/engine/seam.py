@@ -22,7 +22,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.system_utils import set_ulimit
 from vllm.v1.metrics.loggers import StatLoggerBase
 
-from vllm_worker.engine import child_faults, internals
+from vllm_worker.engine import child_faults, fork_safety, internals
 from vllm_worker.engine.faults import explain_start_failure, root_cause
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.logs import mask_secrets
@@ -35,7 +35,7 @@ except ModuleNotFoundError:  # its place before 0.35
 logger = logging.getLogger(__name__)
 
 # The owner's choice, read before vLLM writes its own there.
-_START_METHOD = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD")
+_START_METHOD = os.environ.get(fork_safety.START_METHOD)
 _APP = "vllm.entrypoints.launchers.app"
 _APP_STATE = "vllm.entrypoints.launchers.api_server.app_state"
 
@@ -98,11 +98,14 @@ class Engine:
         args = parse_arguments(argv)
         engine_args = AsyncEngineArgs.from_cli_args(args)
         cli_args.propagate_flash_late_interaction(args, engine_args)
-        with internals.inspecting_models_cheaply():
+        with internals.inspecting_models_cheaply(), internals.sizing_fusion_without_cuda():
             config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
         phase_done("configure")
 
-        with internals.forking_the_engine(config, _START_METHOD, then_import=(_APP, _APP_STATE)):
+        with (
+            fork_safety.spawning_once_cuda_is_open(),
+            internals.forking_the_engine(config, _START_METHOD, then_import=(_APP, _APP_STATE)),
+        ):
             self._llm = AsyncLLMEngine.from_vllm_config(
                 config,
                 usage_context=UsageContext.OPENAI_API_SERVER,

@@ -1,4 +1,4 @@
-"""The vLLM releases that the seam is checked against, by `make test` or `make check-vllm`."""
+"""The vLLM releases that the seam is checked against, by `make rehearse` and `make check-vllm`."""
 
 import logging
 
@@ -6,7 +6,7 @@ from vllm_worker.errors import Blame, WorkerError
 
 logger = logging.getLogger(__name__)
 
-TESTED = ((0, 32), (0, 35))
+TESTED = ((0, 32), (0, 33), (0, 34), (0, 35))
 
 
 def _release(version: str) -> tuple[int, ...]:
@@ -18,7 +18,7 @@ def is_tested(version: str) -> bool:
 
 
 def unsupported(version: str, reason: str) -> WorkerError:
-    tested = " or ".join(f"{major}.{minor}" for major, minor in TESTED)
+    tested = " to ".join(f"{major}.{minor}" for major, minor in (TESTED[0], TESTED[-1]))
     return WorkerError(
         "vllm_unsupported",
         f"vLLM {version} does not work with this worker: {reason}",

@@ -4,13 +4,11 @@ from vllm_worker.settings.argv import to_argv
 from vllm_worker.settings.load import DEFAULT_LOCAL_MODEL, check_listener, load_settings
 from vllm_worker.settings.log import log_settings
 from vllm_worker.settings.model import Settings
-from vllm_worker.settings.parallel import default_tensor_parallel
 
 __all__ = [
     "DEFAULT_LOCAL_MODEL",
     "Settings",
     "check_listener",
-    "default_tensor_parallel",
     "load_settings",
     "log_settings",
     "to_argv",

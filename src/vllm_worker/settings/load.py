@@ -126,6 +126,7 @@ def _read_own(draft: Draft, given: Mapping[str, str]) -> tuple[dict[str, Any], l
                     target[field], draft.sources[field] = _refine_own(field, value), name
             except BadValue as error:
                 faults = listener_faults if variable.listener else draft.faults
+                faults = draft.warnings if variable.platforms else faults
                 faults.append(describe_fault(name, given[name], error))
     return own, listener_faults
 

@@ -25,6 +25,7 @@ class Variable:
     meaning: str
     default: str = ""  # in words, where the field's default does not tell
     listener: bool = False  # read by `vllm-worker http` alone
+    platforms: bool = False  # RunPod's own, so a value that we cannot read stops nothing
 
 
 class Settings(BaseModel):
@@ -100,6 +101,16 @@ class Settings(BaseModel):
     startup_timeout: Annotated[
         float, Variable("VLLM_STARTUP_TIMEOUT", _SECONDS, "Seconds that start-up may take.")
     ] = 1800
+    init_timeout: Annotated[
+        float,
+        Variable(
+            "RUNPOD_INIT_TIMEOUT",
+            _SECONDS,
+            "Seconds of start-up after which RunPod marks a worker unhealthy. RunPod reads it from "
+            "the endpoint; the worker only warns when a download will pass it.",
+            platforms=True,
+        ),
+    ] = 420
     request_timeout: Annotated[
         float | None, Variable("REQUEST_TIMEOUT", _SECONDS, "Seconds that one job may take.")
     ] = None

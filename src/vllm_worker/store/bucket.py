@@ -125,6 +125,9 @@ class BucketSource:
             found = digests[0].hex() if inline else hash_file(path, _md5(), progress)
         self._verify(file, etag, found)
 
+    def read_start(self, file: RemoteFile, commit: str) -> bytes:
+        return b"".join(self._read(file, 0, min(file.size, CHUNK)))
+
     def matches(self, file: RemoteFile, path: Path) -> bool | None:
         etag = file.digest.strip('"').lower()
         if not (part_size := self._checksum_part_size(file, etag)):

@@ -45,7 +45,7 @@ def export_model(
         logger.info("Fetching beyond the filter, as the model may need them: %s", ", ".join(kept))
 
     destination = FolderDestination(folder)
-    transfer = Transfer(source, str(remote), listing.commit, access.threads)
+    transfer = Transfer(source, str(remote), listing.commit, access)
     try:
         destination.drop_outdated([] if force else list(listing.files.values()))
         if not force:

@@ -156,6 +156,10 @@ class HubSource:
             raise BadDownload("its checksum is wrong")
         return hasher is not None
 
+    def read_start(self, file: RemoteFile, commit: str) -> bytes:
+        with contextlib.closing(self._read(file.name, commit, 0, min(file.size, CHUNK))) as chunks:
+            return next(chunks, b"")
+
     def matches(self, file: RemoteFile, path: Path) -> bool | None:
         hasher = _hasher_for(file)
         return hash_file(path, hasher, Progress()) == file.digest if hasher else None
@@ -198,10 +202,10 @@ class HubSource:
         finally:
             remove(folder)
 
-    def _request(self, name: str, commit: str, start: int) -> requests.Response:
+    def _request(self, name: str, commit: str, start: int, stop: int) -> requests.Response:
         headers = {**self._headers, "Accept-Encoding": "identity"}
-        if start:
-            headers["Range"] = f"bytes={start}-"
+        if start or stop:
+            headers["Range"] = f"bytes={start}-{stop - 1 if stop else ''}"
         timeout = (_TIMEOUT, max(_TIMEOUT, constants.HF_HUB_DOWNLOAD_TIMEOUT))
 
         def ask(revision: str) -> requests.Response:
@@ -217,9 +221,11 @@ class HubSource:
             self._files_by_branch = True
         return reply
 
-    def _read(self, name: str, commit: str, start: int) -> Generator[bytes, None, None]:
+    def _read(
+        self, name: str, commit: str, start: int, stop: int = 0
+    ) -> Generator[bytes, None, None]:
         try:
-            with self._request(name, commit, start) as reply:
+            with self._request(name, commit, start, stop) as reply:
                 if not reply.ok:
                     raise self._refusal(reply.status_code, reply.headers, None)
                 skip = 0 if reply.status_code == 206 else start

@@ -35,8 +35,11 @@ class Lease:
         self._path = path
         self._subject = subject
         self._owner = os.urandom(8).hex()
+        self._steps: int | None = None
 
-    def acquire(self, done: Callable[[], bool]) -> None:
+    def acquire(
+        self, done: Callable[[], bool], on_pace: Callable[[float], None] = lambda _: None
+    ) -> None:
         """Return when it is our turn, when the work is `done`, or when leases do not work here."""
         seen, changed_at, next_log = None, time.monotonic(), 0.0
         with contextlib.suppress(OSError):
@@ -51,20 +54,29 @@ class Lease:
                 elif now >= next_log:
                     status = _field(note, "status") or "starting"
                     logger.info("Waiting for another worker to fetch %s: %s", self._subject, status)
+                    if isinstance(seconds_left := _field(note, "seconds_left"), int | float):
+                        on_pace(seconds_left)
                     next_log = now + _LOG_EVERY
                 time.sleep(_POLL)
 
-    def renew(self, steps: int, status: str) -> None:
-        if self._is_ours():
+    def renew(self, steps: int, status: str, seconds_left: float | None = None) -> None:
+        # The estimate changes in a stall too, and waiters must see a stalled note stand still.
+        if steps != self._steps and self._is_ours():
+            self._steps = steps
             with contextlib.suppress(OSError):
-                write_atomically(self._path, self._note(steps, status))
+                write_atomically(self._path, self._note(steps, status, seconds_left))
 
     def release(self) -> None:
         if self._is_ours():
             remove(self._path)
 
-    def _note(self, steps: int = 0, status: str = "") -> str:
-        note = {"owner": self._owner, "steps": steps, "status": status}
+    def _note(self, steps: int = 0, status: str = "", seconds_left: float | None = None) -> str:
+        note = {
+            "owner": self._owner,
+            "steps": steps,
+            "status": status,
+            "seconds_left": seconds_left and round(seconds_left),
+        }
         return json.dumps({"format_version": _FORMAT_VERSION, **note})
 
     def _is_ours(self) -> bool:

@@ -28,6 +28,8 @@ class Access:
     offline: bool = False
     threads: int = 8
     retry_listing: bool = True
+    # Told, every few seconds of a long download, how many more it will take.
+    on_pace: Callable[[float], None] = lambda seconds_left: None
 
 
 class RateLimited(WorkerError):
@@ -67,6 +69,9 @@ class Source(Protocol):
 
     def download(self, file: RemoteFile, commit: str, path: Path, progress: Progress) -> None:
         """Write the verified file to `path`. An OSError is always the disk's, not the network's."""
+
+    def read_start(self, file: RemoteFile, commit: str) -> bytes:
+        """The first CHUNK bytes, unverified."""
 
     def matches(self, file: RemoteFile, path: Path) -> bool | None:
         """Whether a file of the right size is this one. None if there is no checksum to tell."""

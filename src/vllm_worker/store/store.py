@@ -183,7 +183,7 @@ class Store:
     def _fetch_to_first(self, plan: Plan, files: list[RemoteFile], targets: list[Cache]) -> None:
         assert plan.source and plan.remote and plan.listing
         subject = str(plan.remote)
-        transfer = Transfer(plan.source, subject, plan.listing.commit, self._access.threads)
+        transfer = Transfer(plan.source, subject, plan.listing.commit, self._access)
         failures: dict[str, OSError] = {}
         for cache in targets:
             destination = CacheDestination(cache, plan.remote, plan.listing)

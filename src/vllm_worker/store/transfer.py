@@ -21,7 +21,7 @@ from vllm_worker.store.disk import (
 )
 from vllm_worker.store.listing import RemoteFile
 from vllm_worker.store.selection import is_bulk
-from vllm_worker.store.source import BadDownload, Progress, Source
+from vllm_worker.store.source import Access, BadDownload, Progress, Source
 
 logger = logging.getLogger(__name__)
 
@@ -30,8 +30,8 @@ _LOG_EVERY = 5
 
 
 class Transfer:
-    def __init__(self, source: Source, subject: str, commit: str, threads: int) -> None:
-        self._source, self._subject, self._commit, self._threads = source, subject, commit, threads
+    def __init__(self, source: Source, subject: str, commit: str, access: Access) -> None:
+        self._source, self._subject, self._commit, self._access = source, subject, commit, access
 
     def run(self, files: list[RemoteFile], destination: Destination, reserve: float = 0) -> None:
         """Raises OSError if the disk fails, or would keep less than the share `reserve` free."""
@@ -46,7 +46,7 @@ class Transfer:
         kind = "weights" if any(map(is_bulk, files)) else "small"
         turn = lease.Lease(destination.leases / f"{self._commit}.{kind}.lease", self._subject)
         try:
-            turn.acquire(done)
+            turn.acquire(done, self._access.on_pace)
             if pending := [file for file in pending if not destination.holds(file)]:
                 destination.scratch.mkdir(parents=True, exist_ok=True)
                 _sweep(destination)
@@ -58,11 +58,12 @@ class Transfer:
     def _fetch_all(
         self, files: list[RemoteFile], destination: Destination, turn: lease.Lease
     ) -> None:
-        total, progress = format_size(sum(file.size for file in files)), Progress()
+        size = sum(file.size for file in files)
+        total, progress = format_size(size), Progress()
         what = f"{len(files)} file(s) of {self._subject}, {total},"
         logger.info("Fetching %s to %s", what, destination.root)
         started = logged = time.monotonic()
-        with ThreadPoolExecutor(self._threads) as pool:
+        with ThreadPoolExecutor(self._access.threads) as pool:
             largest_first = sorted(files, key=lambda file: -file.size)
             running = {pool.submit(self._fetch, f, destination, progress) for f in largest_first}
             try:
@@ -71,10 +72,16 @@ class Transfer:
                     for job in finished:
                         job.result()
                     status = f"{format_size(progress.received)} of {total}"
-                    turn.renew(progress.steps, status)
-                    if running and (now := time.monotonic()) - logged >= _LOG_EVERY:
-                        speed = format_size(progress.received / (now - started))
-                        logger.info("Fetching %s: %s, %s/s", self._subject, status, speed)
+                    now = time.monotonic()
+                    speed = progress.received / (now - started)
+                    settled = speed > 0 and now - started >= _LOG_EVERY
+                    left = max(0, size - progress.received) / speed if settled else None
+                    turn.renew(progress.steps, status, left)
+                    if running and now - logged >= _LOG_EVERY:
+                        logger.info(
+                            "Fetching %s: %s, %s/s", self._subject, status, format_size(speed)
+                        )
+                        self._access.on_pace(left or 0)
                         logged = now
             finally:
                 progress.cancelled = True

@@ -1,0 +1,36 @@
+"""Reads a model's config.json, whose keys differ between families."""
+
+from collections.abc import Mapping
+from typing import Any
+
+Config = Mapping[str, Any]
+
+_TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
+
+
+def section(config: Config, *names: str) -> Config:
+    return next((config[name] for name in names if isinstance(config.get(name), Mapping)), {})
+
+
+def text_model(config: Config) -> Config:
+    return section(section(config, "thinker_config") or config, *_TEXT_SECTIONS) or config
+
+
+def quantization(config: Config) -> Config:
+    names = ("quantization_config", "compression_config")
+    return section(config, *names) or section(text_model(config), *names)
+
+
+def stored_dtype(config: Config) -> str | None:
+    parts = (config, text_model(config))
+    names = (part.get(key) for part in parts for key in ("dtype", "torch_dtype"))
+    return next((name for name in names if isinstance(name, str)), None)
+
+
+def count(config: Config, *keys: str) -> int:
+    """0 if unknown, which every size divides."""
+    return next((config[key] for key in keys if isinstance(config.get(key), int)), 0)
+
+
+def expert_count(config: Config) -> int:
+    return count(text_model(config), "num_experts", "num_local_experts", "n_routed_experts")

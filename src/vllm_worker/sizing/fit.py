@@ -1,0 +1,131 @@
+"""Refuses weights that cannot fit the GPUs, before they are fetched. Doubt favours the model."""
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.sizing.config import Config, expert_count, quantization, stored_dtype, text_model
+from vllm_worker.sizing.parallel import tensor_parallel_size
+
+Flags = Mapping[str, Any]
+
+# vLLM skips some of what a checkpoint holds: a tied output layer, layers that predict ahead.
+_LOADED_SHARE = 0.9
+# And more, where it leaves out a model's encoders or its speech synthesis.
+_LOADED_SHARE_OF_TEXT_PART = 0.65
+# These tables stay in the host's memory, and their share of the weights is not known here.
+_HOST_TABLES = ("engram_layer_ids", "ple_layer_ids")
+_RESHAPING_OVERRIDE = re.compile(r"layers|experts|quant|architectures|dtype")
+
+
+@dataclass(frozen=True)
+class Weights:
+    size: int
+    # The share of the bytes that are 32-bit floats, or None. Asking may cost a request.
+    float32_share: Callable[[], float | None]
+
+
+def check_fit(
+    weights: Weights, config: Config, flags: Flags, gpu_bytes: Sequence[int], usable_share: float
+) -> None:
+    """`gpu_bytes` has each of this node's GPUs, and `usable_share` is what vLLM may take."""
+    if not gpu_bytes or not _is_predictable(config, flags):
+        return
+    used = _gpus_used(config, flags, len(gpu_bytes))
+    if used > len(gpu_bytes) * flags.get("nnodes", 1):
+        return  # Ray's other machines, whose GPUs are not known here
+    total = used * max(gpu_bytes)
+    offloaded = used * flags.get("cpu_offload_gb", 0) * 2**30
+    room = (total * usable_share + offloaded) / _share_on_gpus(config, flags)
+
+    def loaded(float32_share: float) -> float:
+        return weights.size * _growth(config, flags, float32_share)
+
+    declared = 0.0 if stored_dtype(config) in ("bfloat16", "float16") else 1.0
+    needed = loaded(declared)
+    # Trainers leave 32-bit weights beside a config that says 16, so a close case is looked into.
+    if loaded(1) <= room < loaded(0) and (found := weights.float32_share()) is not None:
+        needed = loaded(found)
+    if needed <= room:
+        return
+    message = f"The model's weights are {_gb(weights.size)}"
+    if _gb(needed) != _gb(weights.size):
+        message += f", about {_gb(needed)} once loaded"
+    message += ", and this worker's GPU has" if used == 1 else f", and the {used} GPUs in use have"
+    message += f" {_gb(total)}, of which vLLM may use {_gb(total * usable_share)}."
+    if offloaded:
+        message += f" CPU_OFFLOAD_GB adds {_gb(offloaded)}."
+    hint = _ways_out(config, flags, idle_gpus=max(0, len(gpu_bytes) - used))
+    raise WorkerError("model_too_large", message, hint, Blame.DEPLOYMENT)
+
+
+def _is_predictable(config: Config, flags: Flags) -> bool:
+    return not (
+        any(text_model(config).get(key) for key in _HOST_TABLES)
+        or _RESHAPING_OVERRIDE.search(json.dumps(flags.get("hf_overrides")))
+        or any(flags.get(f) for f in ("mm_encoder_only", "model_class_overrides", "worker_cls"))
+    )
+
+
+def _gpus_used(config: Config, flags: Flags, gpus_on_node: int) -> int:
+    used = tensor_parallel_size(flags, gpus_on_node, config) * flags.get(
+        "pipeline_parallel_size", 1
+    )
+    if expert_count(config):  # replicas share out the experts, which are nearly all the weights
+        used *= flags.get("data_parallel_size", 1) * flags.get("prefill_context_parallel_size", 1)
+    return int(used)
+
+
+def _share_on_gpus(config: Config, flags: Flags) -> float:
+    partial = flags.get("language_model_only") or 0 in _media_limits(flags)
+    share = _LOADED_SHARE_OF_TEXT_PART if partial or "talker_config" in config else _LOADED_SHARE
+    if group := flags.get("offload_group_size"):
+        # With every layer offloaded, some are still on their way in.
+        share *= max(0.01, 1 - flags.get("offload_num_in_group", 1) / group)
+    return share
+
+
+def _media_limits(flags: Flags) -> list[Any]:
+    limits = (flags.get("limit_mm_per_prompt") or {}).values()
+    return [limit.get("count") if isinstance(limit, dict) else limit for limit in limits]
+
+
+def _growth(config: Config, flags: Flags, float32_share: float) -> float:
+    """Bytes in memory for each byte on disk."""
+    if quantization(config):
+        return 0.5 if flags.get("quantization_config") else 1  # that flag can halve 8 bits again
+    parameters = float32_share / 4 + (1 - float32_share) / 2
+    return parameters * _bytes_a_parameter(flags)
+
+
+def _bytes_a_parameter(flags: Flags) -> float:
+    method = flags.get("quantization") or ""
+    if flags.get("quantization_config") or flags.get("load_format") == "bitsandbytes":
+        return 0.5
+    if method:
+        return 1 if re.search(r"(fp|int)8", method) else 0.5
+    return 4 if flags.get("dtype") in ("float", "float32") else 2
+
+
+def _ways_out(config: Config, flags: Flags, idle_gpus: int) -> str:
+    ways = ["Use larger GPUs (and take the smaller types off the endpoint) or more GPUs a worker"]
+    if idle_gpus:
+        ways.append(
+            f"use the {idle_gpus} left idle with TENSOR_PARALLEL_SIZE or PIPELINE_PARALLEL_SIZE"
+        )
+    if not quantization(config):
+        ways.append("use a quantised release of the model (AWQ, GPTQ, FP8)")
+        if not flags.get("quantization"):
+            ways.append("set QUANTIZATION=fp8")
+    if _bytes_a_parameter(flags) > 2:
+        ways.append("unset DTYPE")
+    if "gpu_memory_utilization" in flags:
+        ways.append("raise GPU_MEMORY_UTILIZATION")
+    return f"{'; '.join(ways)}; or keep a part in the host's memory with CPU_OFFLOAD_GB (slow)."
+
+
+def _gb(size: float) -> str:
+    return f"{size / 1e9:.1f} GB"
