@@ -4,13 +4,16 @@ PYTHON ?= python3
 ENGINE ?= auto
 BIN := .venv/bin
 
-.PHONY: run test lint bench soak check-vllm docs lock setup venv
+.PHONY: run test rehearse lint bench soak check-vllm docs lock setup venv
 
 run: setup
 	$(BIN)/python handler.py --test_input $(ARGS)
 
 test: setup
 	$(BIN)/python -m pytest $(ARGS)
+
+rehearse: setup
+	$(BIN)/python -m pytest tests/rehearsal $(ARGS)
 
 lint: venv
 	$(BIN)/ruff check .

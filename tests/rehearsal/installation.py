@@ -1,0 +1,66 @@
+"""An official vLLM wheel with what the image adds to it, in an environment beside `.venv`."""
+
+import functools
+import hashlib
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from builder.check_vllm import locked_versions
+from builder.environment import ROOT, lock_path, pinned_uv
+from builder.image import missing_from
+
+PINNED = locked_versions()["vllm"]
+_INPUTS = (lock_path("gpu"), lock_path("image"), ROOT / "pyproject.toml")
+
+
+@dataclass(frozen=True)
+class Installation:
+    version: str
+
+    @property
+    def folder(self) -> Path:
+        return ROOT / ".venv-gpu" / self.version
+
+    @property
+    def python(self) -> Path:
+        return self.folder / "bin" / "python"
+
+    @property
+    def packages(self) -> Path:
+        return next(self.folder.glob("lib/python3.*/site-packages"))
+
+
+@functools.cache
+def install(version: str) -> Installation:
+    installation = Installation(version)
+    stamp = installation.folder / ".stamp"
+    digest = hashlib.sha256(bytes(ROOT) + b"".join(map(Path.read_bytes, _INPUTS))).hexdigest()
+    if not stamp.is_file() or stamp.read_text() != digest:
+        _build(installation)
+        stamp.write_text(digest)
+    return installation
+
+
+def _build(installation: Installation) -> None:
+    def uv(*words: object, stdin: str = "") -> str:
+        command = [str(word) for word in (pinned_uv(), *words)]
+        return subprocess.check_output(command, cwd=ROOT, input=stdin, text=True)
+
+    uv("venv", "--quiet", "--allow-existing", "--python", sys.executable, installation.folder)
+    target = ("--python", installation.python)
+    add = ("pip", "install", "--quiet", *target)
+    if installation.version == PINNED:
+        uv(*add, "--no-deps", "--require-hashes", "-r", lock_path("gpu"))
+    else:
+        uv(*add, f"vllm=={installation.version}", "setuptools>=77")
+    base = {
+        p["name"]: p["version"]
+        for p in json.loads(uv("pip", "list", "-q", *target, "--format=json"))
+    }
+    missing = missing_from(base, lock_path("image").read_text())
+    uv(*add, "--no-deps", "--require-hashes", "-r", "-", stdin="\n".join(missing))
+    uv(*add, "--no-deps", "--no-build-isolation", "--editable", ROOT)
+    subprocess.run([installation.python, "-m", "vllm_worker.facts"], check=True)

@@ -1,0 +1,29 @@
+"""Each family starts at the GPU's defaults, compiled and with graphs, and completes a job."""
+
+from tests.rehearsal.stage import ADA, BLACKWELL, assert_serves
+
+SPAWNED = "the engine is spawned"
+# FlashInfer is the B200's first choice, and its kernels cannot be had here: see docs/rehearsal.md.
+WITHOUT_FLASHINFER = {"ATTENTION_BACKEND": "TRITON_ATTN"}
+
+
+def test_a_job_completes(stage, family, gpus):
+    variables = WITHOUT_FLASHINFER if gpus.capability == BLACKWELL.capability else {}
+    with stage.endpoint(gpus, MODEL_NAME=stage.model(family), **variables) as endpoint:
+        assert_serves(endpoint)
+        log = endpoint.log
+    assert "start failed" not in log
+    assert "Graph capturing finished" in log
+    assert f"tensor parallel size {gpus.count}, of {gpus.count} GPUs" in log
+    assert "We must use the `spawn`" not in log
+    if family == "qwen35" and stage.installation.version < "0.35":
+        assert "flash_linear_attention/ops/utils.py opened CUDA" in log.partition(SPAWNED)[2]
+    else:
+        assert SPAWNED not in log
+
+
+def test_a_model_whose_groups_do_not_split_starts_on_fewer_gpus(stage):
+    model = stage.model("awq", intermediate_size=15 * 128)
+    with stage.endpoint(ADA.times(2), MODEL_NAME=model, ENFORCE_EAGER="true") as endpoint:
+        assert_serves(endpoint)
+        assert "tensor parallel size 1, of 2 GPUs" in endpoint.log
