@@ -12,7 +12,7 @@ COPY pyproject.toml ./
 COPY builder/__init__.py builder/environment.py builder/image.py builder/requirements-image.txt builder/
 RUN python3 -m builder.image dependencies --with-ray "${WITH_RAY}"
 
-COPY LICENSE handler.py test_input.json ./
+COPY LICENSE test_input.json ./
 COPY src src
 RUN python3 -m builder.image worker
 
@@ -32,6 +32,10 @@ ENV MODEL_NAME=${MODEL_NAME} \
     BASE_PATH=${BASE_PATH}
 # The model goes outside BASE_PATH, where no mounted volume can hide it.
 RUN --mount=type=secret,id=HF_TOKEN python3 -m builder.image bake
+
+# Last, so that an edit of the handler does not fetch the model again.
+COPY handler.py ./
+ENV HANDLER_FILE=/opt/vllm-worker/source/handler.py
 
 # The base image's entrypoint would turn a start command into arguments of `vllm serve`.
 ENTRYPOINT []

@@ -2,15 +2,22 @@
 PYTHON ?= python3
 # Which build of vLLM to install: cpu, gpu, or auto (gpu if nvidia-smi lists one).
 ENGINE ?= auto
+# Test processes. Each runs one engine at a time, in about 3 GB.
+JOBS ?= 2
 BIN := .venv/bin
+PYTEST = PATH="$(CURDIR)/.venv-tools/bin:$$PATH" $(BIN)/python -m pytest -n $(JOBS) --dist loadgroup
 
-.PHONY: run test rehearse lint bench soak check-vllm docs lock setup venv
+.PHONY: run test quick rehearse lint bench soak check-vllm docs lock setup venv
 
 run: setup
 	$(BIN)/python handler.py --test_input $(ARGS)
 
 test: setup
-	$(BIN)/python -m pytest $(ARGS)
+	@$(PYTHON) -m builder.tools seaweedfs
+	$(PYTEST) $(ARGS)
+
+quick: setup
+	$(PYTEST) -m 'not engine' $(ARGS)
 
 rehearse: setup
 	$(BIN)/python -m pytest tests/rehearsal $(ARGS)

@@ -1,9 +1,9 @@
-"""The worker's entry point. `handler` also runs under a plain `runpod.serverless.start`."""
+"""The worker's entry point, in the checkout and in the image. docs/handlers.md has examples."""
 
-from vllm_worker.boot.stock import handler
-from vllm_worker.commands.run import main
+import vllm_worker
 
-__all__ = ["handler"]
+# Replace this with a function of your own.
+handler = vllm_worker.handler
 
 if __name__ == "__main__":
-    main()
+    vllm_worker.start(handler)

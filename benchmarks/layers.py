@@ -7,72 +7,60 @@ is a script that gives every stream one token on each turn of the event loop.
 import asyncio
 import json
 import os
+import statistics
 import sys
 import time
-from collections.abc import Mapping
-from types import SimpleNamespace
 from typing import Any
 
 import uvloop
 
-from tests.harness import ROOT, Endpoint, native_text
-from vllm_worker import platform
-from vllm_worker.boot.cluster import Cluster
-from vllm_worker.boot.phases import Phases
-from vllm_worker.boot.worker import Worker
-from vllm_worker.engine.call import Message, Receive, Send
-from vllm_worker.facts import load_facts
-from vllm_worker.jobs import Aggregate
-from vllm_worker.settings import load_settings
+import vllm_worker
+from testbed.harness import ROOT, Endpoint, native_text
+from testbed.scripted_engine import handling_on, scripted_worker
+from vllm_worker import runpod_queue
 
 STREAMS = 256
 TOKENS = 1000
-_EVENT = (
-    b'data: {"id":"cmpl-0123456789abcdef","object":"text_completion","created":1,"model":"m",'
-    b'"choices":[{"index":0,"text":" word","logprobs":null,"finish_reason":%s,"stop_reason":null}],'
-    b'"usage":{"prompt_tokens":5,"total_tokens":%d,"completion_tokens":%d}}\n\n'
-)
+_JOBS_A_SIDE = 500
 
 
-class _ScriptedApp:
-    def add_api_route(self, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
-        await receive()
-        headers = [(b"content-type", b"text/event-stream")]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        for count in range(1, TOKENS + 1):
-            event = _EVENT % (b'"length"' if count == TOKENS else b"null", count + 5, count)
-            await send({"type": "http.response.body", "body": event, "more_body": True})
-            await asyncio.sleep(0)
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+async def pass_through(job: dict[str, Any]) -> Any:
+    async for chunk in vllm_worker.stream(job["input"]):
+        yield chunk
 
 
-def scripted_worker(environment: Mapping[str, str]) -> Worker:
-    facts = load_facts()
-    routes = {"/v1/completions": frozenset({"POST"})}
-    engine: Any = SimpleNamespace(
-        app=_ScriptedApp(), routes=routes, context_length=0, dead=False, steps=0, pending=0
+async def _work(handler: Any) -> None:
+    handling = handling_on(scripted_worker(os.environ), handler)
+    await runpod_queue.take_jobs(
+        handling.run_job,
+        concurrency=STREAMS,
+        stop=asyncio.Event(),
+        new_aggregate=handling.new_aggregate,
     )
-    files: Any = SimpleNamespace(
-        models=SimpleNamespace(report={}, has_chat_template=False), cache_state="miss"
-    )
-    return Worker(load_settings(environment, facts), facts, files, engine, Cluster({}), Phases())
 
 
-async def _work() -> None:
-    worker = scripted_worker(os.environ)
-    await platform.take_jobs(
-        worker.run_job, concurrency=STREAMS, stop=asyncio.Event(), new_aggregate=Aggregate
-    )
+def _endpoint(handler: str) -> Endpoint:
+    command = [sys.executable, "-m", "benchmarks.layers", "--worker", handler]
+    return Endpoint(command=command, PYTHONPATH=str(ROOT))
+
+
+def handler_cost() -> tuple[float, float]:
+    """Median ms of a short streamed job, through a pass-through handler and the stock one."""
+    job = {"prompt": "Go", "stream": True, "sampling_params": {"max_tokens": 8}}
+    with _endpoint("own") as own, _endpoint("stock") as stock:
+        sides: dict[Endpoint, list[float]] = {own.wait_ready(): [], stock.wait_ready(): []}
+        for _ in range(_JOBS_A_SIDE):
+            for endpoint, times in sides.items():
+                ended = endpoint.local.queue.jobs[endpoint.runsync(job)["id"]]
+                assert native_text(ended.result["output"]) == " word" * 8
+                times.append(1000 * (ended.ended_at - ended.queued_at))
+    return statistics.median(sides[own]), statistics.median(sides[stock])
 
 
 def measure() -> float:
     """Tokens a second, from the first job's arrival to the last one's result."""
-    command = [sys.executable, "-m", "benchmarks.layers", "--worker"]
     job = {"prompt": "Go", "stream": True, "sampling_params": {"max_tokens": TOKENS}}
-    with Endpoint(command=command, PYTHONPATH=str(ROOT)) as endpoint:
+    with _endpoint("stock") as endpoint:
         endpoint.wait_ready()
         started = time.monotonic()
         ids = [endpoint.run(job) for _ in range(STREAMS)]
@@ -85,6 +73,6 @@ def measure() -> float:
 if __name__ == "__main__":
     if "--worker" in sys.argv:
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-        uvloop.run(_work())
+        uvloop.run(_work(pass_through if "own" in sys.argv else vllm_worker.handler))
     else:
-        print(json.dumps({"tokens_per_second": round(measure())}))
+        print(json.dumps({"tokens_per_second": round(measure()), "handler_ms": handler_cost()}))

@@ -10,9 +10,9 @@ import random
 import statistics
 import time
 
-from tests.harness import Endpoint, wait_for
-from tests.platform.scripted_worker import COMMAND
-from vllm_worker.endpoint.queue import Job, Status
+from testbed.harness import Endpoint, wait_for
+from testbed.scripted_worker import COMMAND
+from vllm_worker.emulator.queue import Job, Status
 
 SLOTS = 30
 INSTANT = {"outputs": ["x"]}

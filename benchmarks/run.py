@@ -1,6 +1,7 @@
 """`make bench`: this worker and vLLM's own server, in turn. docs/performance.md has the method."""
 
 import argparse
+import os
 import statistics
 import sys
 import tempfile
@@ -10,8 +11,8 @@ from pathlib import Path
 
 from benchmarks import chart, layers, loop, servers, throughput
 from benchmarks.servers import Server
-from tests.harness import MODEL
-from vllm_worker.engine.device import describe_device
+from testbed.harness import MODEL
+from vllm_worker.engine.device import find_device
 
 WARM, EMPTY = "s to first result, model on the volume", "s to first result, empty volume"
 MEMORY = "MB of memory (PSS)"
@@ -128,13 +129,15 @@ def main() -> None:
             _round(results, args.model, volume, caches)
         for row, side, value in throughput.measure(args.model, volume, caches):
             results.add(row, side, value)
+    for side, ms in zip(("ours", "baseline"), layers.handler_cost(), strict=True):
+        results.add("ms a job, a user's pass-through handler (baseline: the stock one)", side, ms)
     timings = loop.measure()
     for case, label in (("idle", "idle"), ("full", "all slots taken")):
         for side, name in (("ours", "ours"), ("baseline", "stock")):
             row = f"ms the loop adds to a job, {label} (baseline: the SDK's)"
             results.add(row, side, timings[name][case]["median_ms"])
 
-    print(f"{args.model} on {describe_device()}: medians (range), {args.rounds} rounds\n")
+    print(f"{args.model} on {find_device(os.environ)}: medians (range), {args.rounds} rounds\n")
     print(results.table(), end="\n\n")
     for row in (WARM, EMPTY):
         phases = " ".join(f"{k}={v:.2f}" for k, v in results.median_phases(row).items())

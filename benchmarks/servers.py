@@ -16,7 +16,7 @@ from typing import Any
 import httpx
 import psutil
 
-from tests.harness import START_TIMEOUT, Endpoint, shared_client, worker_environment
+from testbed.harness import START_TIMEOUT, Endpoint, shared_client, worker_environment
 from vllm_worker.engine.device import is_cpu_build
 
 Body = dict[str, Any]

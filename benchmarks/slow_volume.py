@@ -20,10 +20,10 @@ from typing import Any
 import mfusepy
 
 from benchmarks import servers
-from tests.harness import HANDLER, MODEL, wait_for
+from testbed.harness import HANDLER, MODEL, wait_for
 
 _WITHOUT_READ_AHEAD = (
-    "import vllm_worker.boot.files as files; files.spare_memory = lambda: 0;"
+    "import vllm_worker.startup.files as files; files.spare_memory = lambda: 0;"
     "from vllm_worker.commands.run import main; main()"
 )
 _STAT_FIELDS = ("st_mode", "st_nlink", "st_size", "st_uid", "st_gid")

@@ -18,7 +18,7 @@ from typing import Any
 
 import psutil
 
-from tests.harness import START_TIMEOUT, Endpoint, error_of, native_text
+from testbed.harness import START_TIMEOUT, Endpoint, error_of, native_text
 
 CLIENTS = 40  # more than the worker's 30 slots, so a queue stands
 SUBJECTS = ("rivers", "bread", "chess", "Mars", "owls", "glass", "jazz", "trains", "tea", "snow")

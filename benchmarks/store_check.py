@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.store.support import INDEX, SHARDS, as_json, tiny_model, without, write
+from testbed.made_up_models import INDEX, SHARDS, as_json, tiny_model, without, write
 
 SHARD_BYTES = 700 * 10**9 // 163
 TENSORS_PER_SHARD = 564  # about 92,000 in all, as in DeepSeek-R1
@@ -21,11 +21,15 @@ CHECK = """if True:
     import json, logging, re, sys, time
     from pathlib import Path
     started = time.perf_counter()
-    from vllm_worker.store import Access, Folder, Needs, Store, find_places
+    from vllm_worker.store import Access
+    from vllm_worker.store import Folder
+    from vllm_worker.store import Needs
+    from vllm_worker.store import Store
+    from vllm_worker.store import find_places
     root = Path(sys.argv[1])
     places = find_places({}, base_path=root / "none", local_dir=root / sys.argv[2])
     imported = time.perf_counter()
-    found = Store(places, Access(offline=True)).resolve(Folder(root / "model"), Needs())
+    found = Store(places, Access()).resolve(Folder(root / "model"), Needs())
     ended = time.perf_counter()
     peak = int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
     print(json.dumps([ended - started, ended - imported, peak / 1000, len(found.weight_files)]))

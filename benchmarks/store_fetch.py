@@ -15,9 +15,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.harness import worker_environment
-from tests.store.servers import BUCKET, Hub, seaweedfs
-from tests.store.support import INDEX, REPO, SHARDS, as_json, tiny_model, without, write
+from testbed.harness import worker_environment
+from testbed.made_up_models import INDEX, REPO, SHARDS, as_json, tiny_model, without, write
+from testbed.sources import BUCKET, Hub, seaweedfs
 
 SHARD_COUNT = 4
 BOTO3 = """if True:

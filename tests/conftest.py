@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 import pytest
 
-from tests.harness import Endpoint
+from testbed.harness import Endpoint
 
 
 @pytest.fixture(scope="session")
@@ -17,7 +17,11 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     def shares_the_worker(item: pytest.Item) -> bool:
         return "endpoint" in getattr(item, "fixturenames", ())
 
-    for item in filter(shares_the_worker, items):
-        item.add_marker(pytest.mark.engine)
+    for item in items:
+        if shares_the_worker(item):
+            item.add_marker(pytest.mark.engine)
+        # Tests that share a worker, as those of one file may, must run in one process.
+        group = "shared" if shares_the_worker(item) else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
     # The shared worker lives to the end of the run. Starting it last keeps to one engine at a time.
     items.sort(key=shares_the_worker)

@@ -7,7 +7,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from tests.harness import ROOT
+from testbed.harness import ROOT
 
 COMMIT = "b5ca523"
 

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.boot.support import Process, free_port
-from tests.harness import ROOT, native_text
+from testbed.harness import ROOT, native_text
+from tests.support import Process, free_port
+from vllm_worker.codes import Code
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 README_COMMANDS = re.findall(r"```sh\n(.*?)\n```", PAGES[0].read_text(), re.DOTALL)
@@ -45,9 +46,9 @@ def test_the_readme_lists_every_page():
 def test_troubleshooting_has_the_codes_that_the_source_has():
     page = (ROOT / "docs" / "troubleshooting.md").read_text()
     documented = set(re.findall(r"^\| `(\w+)` \|", page, re.MULTILINE))
-    raised = set(re.findall(r'(?:WorkerError|refuse)\(\s*"(\w+)"', SOURCE))
-    assert raised - documented == set()
-    assert {code for code in documented if f'"{code}"' not in SOURCE} == set()
+    assert documented == set(Code)
+    assert [code for code in Code if f"Code.{code.name}" not in SOURCE] == []
+    assert re.findall(r'(?:WorkerError|refuse)\(\s*"\w+"', SOURCE) == []
 
 
 def test_make_run_is_the_bare_local_run():

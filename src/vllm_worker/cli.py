@@ -6,7 +6,7 @@ import sys
 
 from vllm_worker import __version__
 from vllm_worker.errors import WorkerError
-from vllm_worker.logs import configure_logging, mask_secrets
+from vllm_worker.logs import configure_logging
 
 _COMMANDS = {
     "run": "take jobs, or run one with --test_input: the same as `python handler.py`",
@@ -31,5 +31,5 @@ def main(argv: list[str] | None = None) -> int:
     try:
         return int(importlib.import_module(f"vllm_worker.commands.{command}").main(argv[1:]))
     except WorkerError as error:
-        print(mask_secrets(str(error)), file=sys.stderr)
+        print(error, file=sys.stderr)
         return 1

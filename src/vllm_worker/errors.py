@@ -4,6 +4,9 @@ import json
 from enum import StrEnum
 from typing import Any
 
+from vllm_worker.codes import Code
+from vllm_worker.logs import mask_secrets
+
 
 class Blame(StrEnum):
     """Decides what the worker does next."""
@@ -14,16 +17,20 @@ class Blame(StrEnum):
 
 
 class WorkerError(Exception):
-    def __init__(self, code: str, message: str, hint: str, blame: Blame) -> None:
-        # All four go to `args`, so the error can be pickled across processes.
-        super().__init__(code, message, hint, blame)
+    """No secret of the environment gets into one, so it is safe to log or send as it is."""
+
+    def __init__(
+        self, code: Code | str, message: str, hint: str = "", blame: Blame = Blame.REQUEST
+    ) -> None:
         self.code = code
-        self.message = message
-        self.hint = hint
+        self.message = mask_secrets(message)
+        self.hint = mask_secrets(hint)
         self.blame = blame
+        # All four go to `args`, so the error can be pickled across processes.
+        super().__init__(code, self.message, self.hint, blame)
 
     def __str__(self) -> str:
-        return f"{self.code}: {self.message}\nFix: {self.hint}"
+        return f"{self.code}: {self.message}" + (f"\nFix: {self.hint}" if self.hint else "")
 
     def to_dict(self) -> dict[str, Any]:
         return {

@@ -4,6 +4,7 @@ A child process asks vLLM once (`engine/describe.py`), and the answer is kept on
 `python -m vllm_worker.facts` does that ahead of time.
 """
 
+import contextlib
 import hashlib
 import importlib.util
 import json
@@ -17,7 +18,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from vllm_worker import environment
+from vllm_worker.codes import Code
+from vllm_worker.disk import looks_writable
 from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.local_disk import default_local_cache_dir, temporary_cache_dir
 
 logger = logging.getLogger(__name__)
 
@@ -61,13 +66,14 @@ class Facts:
 
 def load_facts() -> Facts:
     name = f"facts-{FORMAT}-{_installation_key()}.json"
-    folders = (Path(sys.prefix, "share", "vllm-worker"), _local_cache_dir())
+    variables = environment.read()
+    folders = _folders(variables)
     for folder in folders:
         try:
             return parse_facts((folder / name).read_text("utf-8"))
         except (OSError, ValueError, KeyError, TypeError):
             continue  # absent or damaged: it can be made again
-    text = _describe()
+    text = _describe(variables)
     for folder in folders:
         if _publish(folder / name, text):
             break
@@ -97,19 +103,15 @@ def parse_facts(text: str) -> Facts:
     )
 
 
-def default_local_cache_dir(environ: Mapping[str, str]) -> Path:
-    root = environ.get("XDG_CACHE_HOME", "")
-    if not os.path.isabs(root):
-        root = os.path.join(environ.get("HOME") or os.path.expanduser("~"), ".cache")
-    # A container run under an arbitrary user id has no home, or has `/`.
-    if root.startswith(("~", "/.cache")):
-        root = tempfile.gettempdir()
-    return Path(root, "vllm-worker")
-
-
-def _local_cache_dir() -> Path:
-    given = os.path.expanduser(os.environ.get("LOCAL_CACHE_DIR", "").strip(" \t\r\n'\""))
-    return Path(given) if os.path.isabs(given) else default_local_cache_dir(os.environ)
+def _folders(variables: Mapping[str, str]) -> list[Path]:
+    """The settings cannot be read without the facts, so this reads its one variable itself."""
+    given = os.path.expanduser(variables.get("LOCAL_CACHE_DIR", "").strip(" \t\r\n'\""))
+    folders = [Path(sys.prefix, "share", "vllm-worker")]
+    with contextlib.suppress(FileNotFoundError):
+        folders.append(Path(given) if os.path.isabs(given) else default_local_cache_dir(variables))
+        if not looks_writable(folders[-1]):
+            folders.append(temporary_cache_dir())
+    return folders
 
 
 def _installed(package: str) -> list[str]:
@@ -117,7 +119,7 @@ def _installed(package: str) -> list[str]:
     spec = importlib.util.find_spec(package)
     if spec is None or spec.origin is None:
         raise WorkerError(
-            "vllm_unsupported",
+            Code.VLLM_UNSUPPORTED,
             f"{package} is not installed in {sys.prefix}.",
             "Run the worker from its image, or from the .venv that `make run` creates.",
             Blame.DEPLOYMENT,
@@ -138,10 +140,10 @@ def _installation_key() -> str:
     return digest.hexdigest()[:16]
 
 
-def _describe() -> str:
+def _describe(variables: Mapping[str, str]) -> str:
     logger.info("reading the options of the installed vLLM; this happens once")
     # The answer must depend on neither this deployment's variables nor this host's devices.
-    environ = {name: value for name, value in os.environ.items() if not name.startswith("VLLM_")}
+    environ = {name: value for name, value in variables.items() if not name.startswith("VLLM_")}
     environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_NO_USAGE_STATS="1", HF_HUB_OFFLINE="1")
     command = [sys.executable, "-m", "vllm_worker.engine.describe"]
     try:
@@ -155,7 +157,7 @@ def _describe() -> str:
     if child.returncode:
         cause = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise WorkerError(
-            "vllm_unsupported",
+            Code.VLLM_UNSUPPORTED,
             f"The installed vLLM ({', '.join(_installed('vllm'))}) could not be loaded: {cause}",
             "Install the vLLM version in builder/requirements-gpu.txt. "
             "`python -m vllm_worker.engine.describe` shows the whole error.",
@@ -166,7 +168,7 @@ def _describe() -> str:
 
 def _interrupted(how: str) -> WorkerError:
     return WorkerError(
-        "vllm_import_interrupted",
+        Code.VLLM_IMPORT_INTERRUPTED,
         f"Importing vLLM to read its options {how}.",
         "Check this host's free memory and disk speed, then start the worker again.",
         Blame.HOST,

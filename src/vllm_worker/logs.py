@@ -1,12 +1,13 @@
 """Log set-up, and the masking of secrets in any text that leaves the process."""
 
 import logging
-import os
 import re
 import sys
 
+from vllm_worker import environment
+
 _SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY|SECRET_KEY)$")
-_URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s:@]+:[^/\s@]+(?=@)")
+_URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]+(?=@)")
 # Masking anything shorter would garble ordinary words.
 _SHORTEST_SECRET = 8
 
@@ -16,9 +17,9 @@ def is_secret(name: str) -> bool:
 
 
 def mask_secrets(text: str) -> str:
-    for name in os.environ:
+    for name, value in environment.read().items():
         if is_secret(name):
-            value = os.environ[name].strip(" \t\r\n'\"")
+            value = value.strip(" \t\r\n'\"")
             if len(value) >= _SHORTEST_SECRET:
                 text = text.replace(value, "***")
     return _URL_CREDENTIALS.sub("***", text)

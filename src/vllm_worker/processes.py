@@ -7,7 +7,6 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Collection
 from typing import NoReturn
 
 import psutil
@@ -58,13 +57,37 @@ def keep_connections_from_forks() -> None:
     os.register_at_fork(after_in_child=in_child)
 
 
-def descendants() -> list[int]:
-    return [child.pid for child in psutil.Process().children(recursive=True)]
+class NewProcesses:
+    """The children made from now on, with their own. Others may be the lobby, or the user's."""
+
+    def __init__(self) -> None:
+        self._earlier = set(psutil.Process().children())
+        self._roots: set[psutil.Process] | None = None
+
+    def seal(self) -> None:
+        """Children made after this do not count."""
+        self._roots = self._current_roots()
+
+    def pids(self) -> list[int]:
+        return [process.pid for process in self._members()]
+
+    def kill(self) -> None:
+        _kill(self._members())
+
+    def _current_roots(self) -> set[psutil.Process]:
+        if self._roots is not None:
+            return self._roots
+        return set(psutil.Process().children()) - self._earlier
+
+    def _members(self) -> list[psutil.Process]:
+        members = []
+        for root in self._current_roots():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                members += [root, *root.children(recursive=True)]
+        return [member for member in members if not _cleans_up(member)]
 
 
-def kill_descendants(spare: Collection[int] = ()) -> None:
-    children = psutil.Process().children(recursive=True)
-    doomed = [child for child in children if child.pid not in spare and not _cleans_up(child)]
+def _kill(doomed: list[psutil.Process]) -> None:
     for child in doomed:
         with contextlib.suppress(psutil.NoSuchProcess):
             child.kill()
@@ -98,7 +121,7 @@ def exit_now(status: int) -> NoReturn:
     silence = os.open(os.devnull, os.O_WRONLY)
     os.dup2(silence, 1)
     os.dup2(silence, 2)
-    kill_descendants()
+    _kill([child for child in psutil.Process().children(recursive=True) if not _cleans_up(child)])
     for child in psutil.Process().children():
         with contextlib.suppress(ChildProcessError):
             os.waitpid(child.pid, os.WNOHANG)

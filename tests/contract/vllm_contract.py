@@ -19,15 +19,15 @@ from unittest import mock
 import pytest
 
 import vllm_worker.engine
-from tests.harness import MODEL
-from tests.models import linked_model
+from testbed.harness import MODEL
+from testbed.real_models import linked_model
 from vllm_worker.engine.call import Call
 from vllm_worker.engine.versions import is_tested
 from vllm_worker.facts import load_facts
 from vllm_worker.jobs import JobContext, Presenter, parse_job
 from vllm_worker.settings import load_settings, to_argv
 
-SOURCES = sorted(Path(vllm_worker.engine.__file__).parent.glob("*.py"))
+SOURCES = sorted(Path(vllm_worker.engine.__file__).parent.rglob("*.py"))
 # A module that exists under one of two names, by version.
 MOVED = {"vllm.entrypoints.common.cli_args", "vllm.entrypoints.launchers.cli_args"}
 REPLY = "Paris is the capital."
@@ -42,8 +42,8 @@ def test_the_wheel_under_check_is_the_one_imported() -> None:
 
 
 def test_every_engine_module_imports() -> None:
-    for module in pkgutil.iter_modules(vllm_worker.engine.__path__):
-        assert importlib.import_module(f"vllm_worker.engine.{module.name}")
+    for module in pkgutil.walk_packages(vllm_worker.engine.__path__, "vllm_worker.engine."):
+        assert importlib.import_module(module.name)
 
 
 def vllm_imports(statements: Iterable[ast.AST]) -> dict[str, Any]:
@@ -91,7 +91,7 @@ def test_the_internals_that_are_replaced_are_still_the_ones_called() -> None:
 
 
 def test_a_model_class_can_be_inspected_ahead_of_time() -> None:
-    from vllm_worker.engine.internals import inspect_architectures
+    from vllm_worker.engine.patches.inspection import inspect_architectures
 
     assert inspect_architectures(["LlamaForCausalLM"]) == 1
 
@@ -99,7 +99,7 @@ def test_a_model_class_can_be_inspected_ahead_of_time() -> None:
 def test_the_media_guard_sits_on_the_connection_that_vllm_fetches_with() -> None:
     from vllm.connections import global_http_connection
 
-    from vllm_worker.engine.media_guard import install_media_guard
+    from vllm_worker.engine.patches.media_guard import install_media_guard
 
     install_media_guard()
     with pytest.raises(Exception, match="not a public address"):
@@ -135,7 +135,7 @@ def worker(tmp_path_factory) -> Iterator[SimpleNamespace]:
     from vllm.platforms import current_platform
     from vllm.v1.engine.core_client import EngineCoreClient
 
-    from vllm_worker.engine.seam import Engine
+    from vllm_worker.engine.async_engine import Engine
 
     configure = current_platform.check_and_update_config
 

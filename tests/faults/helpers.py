@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from tests.harness import Endpoint, wait_for
+from testbed.harness import Endpoint, wait_for
 
 PROMPT = "The lighthouse keeper counted the ships:"
 EXIT_SECONDS = 10

@@ -7,9 +7,9 @@ import openai
 import pytest
 
 import vllm_worker
+from testbed.harness import MODEL, Endpoint, error_of, native_text, wait_for
 from tests.faults import helpers
 from tests.faults.helpers import endless, generate
-from tests.harness import MODEL, Endpoint, error_of, native_text, wait_for
 
 pytestmark = pytest.mark.engine
 

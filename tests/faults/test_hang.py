@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 import pytest
 
+from testbed.harness import Endpoint, error_of
 from tests.faults import helpers
 from tests.faults.helpers import endless, generate
-from tests.harness import Endpoint, error_of
 
 pytestmark = pytest.mark.engine
 

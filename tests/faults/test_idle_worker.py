@@ -6,12 +6,12 @@ from collections.abc import Iterator
 import openai
 import pytest
 
+from testbed.harness import Endpoint, error_of, native_text, worker_environment
 from tests.faults import helpers
 from tests.faults.helpers import PROMPT, endless, generate
-from tests.harness import Endpoint, error_of, native_text, worker_environment
 from vllm_worker.facts import load_facts
-from vllm_worker.models import resolve_models
 from vllm_worker.settings import load_settings
+from vllm_worker.startup.model_files import resolve_models
 
 pytestmark = pytest.mark.engine
 

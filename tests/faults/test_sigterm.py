@@ -5,9 +5,9 @@ import time
 
 import pytest
 
+from testbed.harness import START_TIMEOUT, Endpoint
 from tests.faults import helpers
 from tests.faults.helpers import endless, generate
-from tests.harness import START_TIMEOUT, Endpoint
 
 pytestmark = pytest.mark.engine
 

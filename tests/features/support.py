@@ -1,6 +1,6 @@
 from typing import Any
 
-from tests.harness import Endpoint
+from testbed.harness import Endpoint
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 GREEDY = {"temperature": 0, "max_tokens": 8}

@@ -2,8 +2,8 @@ import re
 
 import pytest
 
+from testbed.harness import MODEL, error_of, native_text
 from tests.features.support import GREEDY, QUESTION, output_of
-from tests.harness import MODEL, error_of, native_text
 
 CHAT = {"messages": QUESTION, "max_tokens": 4}
 PROMPT = {"prompt": "Hello", "max_tokens": 4}

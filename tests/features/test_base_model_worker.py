@@ -5,8 +5,8 @@ import re
 
 import pytest
 
+from testbed.harness import Endpoint, error_of, native_text
 from tests.features.support import QUESTION, output_of, streamed
-from tests.harness import Endpoint, error_of, native_text
 
 pytestmark = pytest.mark.engine
 

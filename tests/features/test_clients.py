@@ -7,8 +7,8 @@ import openai
 import pydantic
 import pytest
 
+from testbed.harness import MODEL
 from tests.features.support import GREEDY, QUESTION, chat_text, output_of, streamed
-from tests.harness import MODEL
 
 CHAT = {"model": MODEL, "messages": QUESTION, **GREEDY}
 CITY = {

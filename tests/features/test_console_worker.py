@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from testbed.harness import MODEL, Endpoint, error_of, native_text, worker_environment
 from tests.features.support import GREEDY, QUESTION, chat_text, output_of, streamed
-from tests.harness import MODEL, Endpoint, error_of, native_text, worker_environment
 from vllm_worker.facts import load_facts
 from vllm_worker.settings import load_settings
 

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from tests.harness import ROOT
+from testbed.harness import ROOT
 
 BLOCKS = re.findall(r"```json\n(.*?)```", (ROOT / "docs/jobs.md").read_text("utf-8"), re.DOTALL)
 EXAMPLES = list(zip(map(json.loads, BLOCKS[::2]), map(json.loads, BLOCKS[1::2]), strict=True))

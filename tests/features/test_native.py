@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
+from testbed.harness import native_text, worker_environment
+from testbed.real_models import linked_model
 from tests.features.support import GREEDY, QUESTION, output_of, streamed
-from tests.harness import native_text, worker_environment
-from tests.models import linked_model
 
 # Its answer has characters of several tokens. The token limit must not fall inside one: vLLM
 # leaves out such a half, where transformers writes U+FFFD.

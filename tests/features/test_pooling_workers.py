@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 
+from testbed.harness import Endpoint, error_of
 from tests.features.support import output_of
-from tests.harness import Endpoint, error_of
 
 pytestmark = pytest.mark.engine
 

@@ -8,8 +8,8 @@ import socket
 import pytest
 from PIL import Image
 
+from testbed.harness import Endpoint, error_of
 from tests.features.support import GREEDY, output_of, streamed
-from tests.harness import Endpoint, error_of
 
 pytestmark = pytest.mark.engine
 

@@ -140,12 +140,13 @@ def test_the_route_for_the_log_holds_nothing_of_the_callers():
     assert request.route == "/v1/responses/{response_id}"
 
 
-def test_http_calls_get_the_same_translations_and_no_hidden_usage():
+def test_http_calls_get_the_same_translations_and_usage_for_the_log_alone():
     sent = {"messages": HELLO, "stream": True}
     body = json.dumps(sent | {"guided_regex": "a"}).encode()
     request = parse_http("POST", CHAT, "", body, context())
     expected = sent | {"structured_outputs": {"regex": "a"}, "model": "served"}
-    assert json.loads(request.body) == expected
+    assert json.loads(request.body) == expected | {"stream_options": {"include_usage": True}}
+    assert request.hide_usage
 
 
 def test_an_upload_passes_untouched():

@@ -3,7 +3,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from tests.harness import ROOT, worker_environment
+from testbed.harness import ROOT, worker_environment
 
 
 def installer_environment(**variables: str | None) -> dict[str, str]:

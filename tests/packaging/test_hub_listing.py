@@ -6,7 +6,7 @@ import re
 import pytest
 
 from builder.environment import lock_path
-from tests.harness import ROOT
+from testbed.harness import ROOT
 from tests.packaging.support import locked_versions
 from vllm_worker.facts import load_facts
 from vllm_worker.jobs import JobContext, parse_job

@@ -11,11 +11,12 @@ from pathlib import Path
 import pytest
 
 from builder.environment import lock_path
-from tests.models import model_files
+from testbed.made_up_models import tiny_model, without
+from testbed.real_models import model_files
+from testbed.sources import Hub
 from tests.packaging.replay import Image, base_image, can_mount
 from tests.packaging.support import copy_project, locked_versions
-from tests.store.servers import Hub
-from tests.store.support import needs_tool, tiny_model, without
+from tests.support import needs_tool
 from vllm_worker.store import BAKED_ROOT
 
 pytestmark = pytest.mark.engine
@@ -26,6 +27,9 @@ TOKEN = f"hf_{secrets.token_hex(17)}"
 NOT_IN_BASE = ("vllm-worker", "runpod", "aiohttp-retry", "backoff", "tqdm-loggable")
 PACKAGES = Path(sysconfig.get_path("purelib"))
 UNCOMPILED = PACKAGES / "vllm" / "sampling_params.py"
+OWN_HANDLER = """async def handler(job):
+    return {"edited": await vllm_worker.generate(job["input"])}
+"""
 
 
 @dataclass
@@ -50,6 +54,8 @@ def refuse_without_token(request) -> bool:
 def build(tmp_path_factory):
     needs_tool(can_mount(), "root, with unshare, nsenter and chroot, to stand in for Docker")
     context = copy_project(tmp_path_factory.mktemp("context") / "project")
+    handler = context / "handler.py"
+    handler.write_text(handler.read_text().replace("handler = vllm_worker.handler", OWN_HANDLER))
     with Hub() as hub, base_image(tmp_path_factory.mktemp("image")) as image:
         hub.publish(REPO, model_files(), branch="v1")
         hub.intercept = refuse_without_token
@@ -98,4 +104,5 @@ def test_the_baked_model_starts_offline_beside_an_empty_read_only_volume(build):
     )
     assert '"status": "COMPLETED"' in output
     assert "Paris" in output
+    assert '"edited": {' in output
     assert f'"model": "{REPO}"' in output

@@ -12,14 +12,14 @@ from pathlib import Path
 import pytest
 
 from builder.environment import BUILDER, lock_path
-from tests.harness import ROOT
+from testbed.harness import ROOT
 from tests.packaging.support import (
     copy_project,
     installer_environment,
     locked_versions,
     output_of,
 )
-from tests.store.support import needs_tool
+from tests.support import needs_tool
 from vllm_worker.engine.device import is_cpu_build
 
 BUILD_WHEEL, INSTALL, RUN = re.findall(

@@ -6,10 +6,10 @@ from pathlib import Path
 import yaml
 
 from builder.image import RAY_VERSION
-from tests.harness import ROOT, worker_environment
+from testbed.harness import ROOT, worker_environment
+from testbed.made_up_models import read, tiny_model
+from testbed.sources import Hub
 from tests.packaging.support import output_of
-from tests.store.servers import Hub
-from tests.store.support import read, tiny_model
 from vllm_worker.facts import load_facts
 from vllm_worker.settings import load_settings
 
@@ -20,7 +20,7 @@ NODE = GROUP["template"]["spec"]
 ENGINE_PATH = """
 import os
 from vllm_worker.facts import load_facts
-from vllm_worker.models import resolve_models
+from vllm_worker.startup.model_files import resolve_models
 from vllm_worker.settings import load_settings
 print(resolve_models(load_settings(os.environ, load_facts()), load_facts()).flags["model"])
 """

@@ -8,7 +8,7 @@ import pytest
 from builder import environment
 from builder.environment import lock_path
 from builder.image import missing_from, pins_of, unmet
-from tests.harness import ROOT
+from testbed.harness import ROOT
 from tests.packaging.support import locked_versions
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())

@@ -4,7 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
-from tests.models import model_files
+from testbed.real_models import model_files
 from tests.rehearsal.bitsandbytes_weights import write_weights
 
 _VOCABULARY = 49152  # that of the test model, whose tokenizer they borrow

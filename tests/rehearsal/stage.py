@@ -6,7 +6,7 @@ import subprocess
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tests.harness import ROOT, Endpoint, worker_environment
+from testbed.harness import ROOT, Endpoint, worker_environment
 from tests.rehearsal.families import write_family
 from tests.rehearsal.installation import install
 from tests.rehearsal.null_gpu.build import build_driver

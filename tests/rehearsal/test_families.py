@@ -27,3 +27,12 @@ def test_a_model_whose_groups_do_not_split_starts_on_fewer_gpus(stage):
     with stage.endpoint(ADA.times(2), MODEL_NAME=model, ENFORCE_EAGER="true") as endpoint:
         assert_serves(endpoint)
         assert "tensor parallel size 1, of 2 GPUs" in endpoint.log
+
+
+def test_a_handlers_file_that_has_opened_cuda_still_gets_an_engine(stage):
+    script = stage.folder / "opens_cuda.py"
+    script.write_text("import torch, vllm_worker\ntorch.cuda.init()\nvllm_worker.start()\n")
+    variables = {"MODEL_NAME": stage.model("llama"), "ENFORCE_EAGER": "true"}
+    with stage.endpoint(script=script, **variables) as endpoint:
+        assert_serves(endpoint)
+        assert "the engine is spawned" in endpoint.log

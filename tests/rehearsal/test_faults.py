@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.boot.support import has_loaded_torch
-from tests.harness import HANDLER, error_of
+from testbed.harness import HANDLER, error_of
+from testbed.made_up_models import REPO, config, tiny_model
+from testbed.sources import Hub
 from tests.rehearsal.stage import ADA, JOB, START_SECONDS, Gpus
-from tests.store.servers import Hub
-from tests.store.support import REPO, config, tiny_model, with_mounts
+from tests.support import has_loaded_torch, with_mounts
 
 EAGER = {"ENFORCE_EAGER": "true"}
 CHECKS_CUDA = """
@@ -45,7 +45,7 @@ def test_weights_that_cannot_fit_are_told_to_the_job_before_any_download(stage):
 @pytest.mark.core
 @pytest.mark.parametrize(("visible", "count"), [(None, 3), ("2, 0", 2), ("GPU-0", 3), ("", 0)])
 def test_gpus_are_counted_as_cuda_would_without_opening_it(stage, visible, count):
-    script = "from vllm_worker.engine.device import visible_gpus; print(len(visible_gpus()))"
+    script = "import os, vllm_worker.engine.device as d; print(len(d.find_device(os.environ).gpus))"
     result = stage.run("-c", script, gpus=ADA.times(3), CUDA_VISIBLE_DEVICES=visible)
     assert result.stdout == f"{count}\n", result.stderr
     assert not stage.cuda_calls.exists()

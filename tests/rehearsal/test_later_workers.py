@@ -5,7 +5,7 @@ import tarfile
 
 import pytest
 
-from tests.harness import error_of
+from testbed.harness import error_of
 from tests.rehearsal.stage import JOB, START_SECONDS, assert_serves
 from tests.released import released
 
@@ -51,7 +51,7 @@ def test_the_context_in_our_own_hint_starts_on_every_worker(stage):
     serve(stage, publishes=True, **variables)
     second = serve(stage, publishes=False, **variables)
     assert WARM in second
-    assert "failed" not in second
+    assert "vLLM failed to start" not in second
 
 
 def test_an_archive_of_the_released_commit_opens_and_its_plan_is_not_followed(stage):

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -6,7 +7,8 @@ import pytest
 
 from vllm_worker import facts as facts_module
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.facts import default_local_cache_dir, load_facts
+from vllm_worker.facts import load_facts
+from vllm_worker.local_disk import default_local_cache_dir
 
 
 def test_facts_hold_what_the_other_packages_ask_of_them(facts):
@@ -22,7 +24,7 @@ def test_facts_hold_what_the_other_packages_ask_of_them(facts):
 def children(facts, monkeypatch, tmp_path):
     """Empty caches, and a record of each child in place of its import of vLLM."""
     name = f"facts-{facts_module.FORMAT}-{facts_module._installation_key()}.json"
-    folders = (Path(sys.prefix, "share", "vllm-worker"), facts_module._local_cache_dir())
+    folders = facts_module._folders(os.environ)
     answer = next(path for folder in folders if (path := folder / name).exists()).read_bytes()
     started = []
 

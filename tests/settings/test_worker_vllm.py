@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.harness import Endpoint, native_text
+from testbed.harness import Endpoint, native_text
 from tests.settings.console import console_variables
 from vllm_worker.settings import legacy
 

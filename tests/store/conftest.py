@@ -4,17 +4,21 @@ import shutil
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
-from tests.harness import worker_environment
-from tests.store.servers import S3, Hub, seaweedfs
-from tests.store.support import REPO, needs_tool
+from testbed.harness import worker_environment
+from testbed.made_up_models import REPO
+from testbed.sources import S3, Hub, seaweedfs
+from tests.support import needs_tool
 from vllm_worker.errors import WorkerError
 from vllm_worker.facts import Facts, load_facts
-from vllm_worker.models import Models, resolve_models
 from vllm_worker.settings import Settings, load_settings
-from vllm_worker.store import source
+from vllm_worker.startup.model_files import Models, resolve_models
+from vllm_worker.store.download import source
+
+_SOURCES = ("HF_", "HUGGINGFACE_", "TRANSFORMERS_", "AWS_", "TOS_", "DOWNLOADER_")
 
 
 class Machine:
@@ -38,12 +42,15 @@ class Machine:
         }
 
     def settings(self, **variables: object) -> Settings:
-        return load_settings(self.variables | {k: str(v) for k, v in variables.items()}, self.facts)
+        exported = {name: os.environ[name] for name in os.environ if name.startswith(_SOURCES)}
+        chosen = {name: str(value) for name, value in variables.items()}
+        return load_settings(self.variables | exported | chosen, self.facts)
 
     def resolve(
         self, on_download: Callable[[], None] = lambda: None, **variables: object
     ) -> Models:
-        return resolve_models(self.settings(**variables), self.facts, on_download)
+        with mock.patch.dict(os.environ):  # as the worker does it, in a child
+            return resolve_models(self.settings(**variables), self.facts, on_download)
 
     def refusal(self, **variables: object) -> WorkerError:
         with pytest.raises(WorkerError) as caught:
@@ -78,7 +85,7 @@ def machine(
     machine = Machine(tmp_path, hub, installed_facts)
     original = dict(os.environ)
     for name in original:
-        if name.startswith(("HF_", "HUGGINGFACE_", "TRANSFORMERS_", "AWS_", "TOS_", "DOWNLOADER_")):
+        if name.startswith(_SOURCES):
             del os.environ[name]
     os.environ.update(machine.variables)
     monkeypatch.setattr(source, "RETRY_DELAYS", (0, 0, 0))

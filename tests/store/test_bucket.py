@@ -3,13 +3,22 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from tests.store.servers import BUCKET
-from tests.store.support import SHARDS, custom_model, read, safetensors, tiny_model, without, write
+from testbed.made_up_models import (
+    SHARDS,
+    custom_model,
+    read,
+    safetensors,
+    tiny_model,
+    without,
+    write,
+)
+from testbed.sources import BUCKET
 from vllm_worker.cli import main
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.store import Access, Bucket, bucket
+from vllm_worker.store import Access, Bucket
+from vllm_worker.store.download import bucket
+from vllm_worker.store.download.source import BadDownload, Progress
 from vllm_worker.store.listing import RemoteFile
-from vllm_worker.store.source import BadDownload, Progress
 
 
 @pytest.mark.parametrize("scheme", ["s3", "tos"])
@@ -40,7 +49,9 @@ def test_a_large_object_is_fetched_in_ranges_and_its_checksum_checked(
     content = safetensors(size=17 * 2**20)
     local = write(machine.root / "up", {"large": content}) / "large"
     s3.upload(f"large-{multipart}", {"large": local if multipart else content})
-    source = bucket.BucketSource(Bucket("s3", BUCKET, f"large-{multipart}"), Access())
+    source = bucket.BucketSource(
+        Bucket("s3", BUCKET, f"large-{multipart}"), Access(variables=os.environ)
+    )
     file, target = source.list("main").files["large"], machine.root / "down"
     assert ("-" in file.digest) == multipart
     source.download(file, "", target, Progress())
@@ -56,7 +67,7 @@ def test_a_large_object_is_fetched_in_ranges_and_its_checksum_checked(
 
 def test_an_object_replaced_during_the_fetch_is_noticed(machine, s3):
     s3.upload("replaced", {"a": b"new"})
-    source = bucket.BucketSource(Bucket("s3", BUCKET, "replaced"), Access())
+    source = bucket.BucketSource(Bucket("s3", BUCKET, "replaced"), Access(variables=os.environ))
     with pytest.raises(WorkerError, match="bucket_changed"):
         source.download(
             RemoteFile("a", 3, f'"{"0" * 32}"', "etag"), "", machine.root / "a", Progress()
@@ -73,13 +84,15 @@ def test_no_key_escapes_the_target(machine, hub, caplog):
         200, f"<ListBucketResult>{entries}</ListBucketResult>".encode()
     )
     os.environ["TOS_ENDPOINT"] = hub.url
-    listing = bucket.BucketSource(Bucket("tos", BUCKET, "m"), Access()).list("main")
+    listing = bucket.BucketSource(Bucket("tos", BUCKET, "m"), Access(variables=os.environ)).list(
+        "main"
+    )
     assert list(listing.files) == ["sub/ok.py"]
 
 
 def test_tos_is_addressed_by_virtual_host_and_signature_v4(machine):
     os.environ.update(TOS_ENDPOINT="tos.invalid", TOS_ACCESS_KEY="a", TOS_SECRET_KEY="b")
-    client = bucket.make_client("tos", 1)
+    client = bucket.make_client("tos", Access(variables=os.environ))
     url = urlsplit(client.generate_presigned_url("get_object", {"Bucket": BUCKET, "Key": "k"}))
     assert (url.netloc, url.path) == (f"{BUCKET}.tos.invalid", "/k")
     assert "AWS4-HMAC-SHA256" in url.query

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.store.support import (
+from testbed.made_up_models import (
     INDEX,
     LFS_POINTER,
     SHARDS,
@@ -19,9 +19,9 @@ from tests.store.support import (
     write,
 )
 from vllm_worker.store import Needs
-from vllm_worker.store.check import check_files
-from vllm_worker.store.damage import find_damage
-from vllm_worker.store.fileset import Copy, FileSet, scan
+from vllm_worker.store.verify.check import check_files
+from vllm_worker.store.verify.damage import find_damage
+from vllm_worker.store.verify.fileset import Copy, FileSet, scan
 
 
 def torch_file():

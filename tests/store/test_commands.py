@@ -4,8 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.store.support import (
-    COMMAND,
+from testbed.made_up_models import (
     INDEX,
     REPO,
     SHARDS,
@@ -13,10 +12,10 @@ from tests.store.support import (
     read,
     safetensors,
     tiny_model,
-    with_mounts,
     without,
     write,
 )
+from tests.support import COMMAND, with_mounts
 from vllm_worker.cli import main
 
 
@@ -121,3 +120,12 @@ def test_a_bad_option_is_refused_before_any_request(machine, hub, capsys, flags)
     assert main(["fetch", REPO, "--local-dir", str(machine.root), *flags]) == 1
     assert "fetch_option_invalid" in capsys.readouterr().err
     assert hub.requests == []
+
+
+def test_doctor_and_fetch_see_the_workers_caches_when_hf_home_is_blank(machine, hub):
+    hub.publish(REPO, tiny_model())
+    report = json.loads(machine.run([*COMMAND, "doctor", "--json"], HF_HOME="None").stdout)
+    assert [cache["path"] for cache in report["caches"] if "None" in cache["path"]] == []
+    fetched = machine.run([*COMMAND, "fetch"], HF_HOME="None").stdout.strip()
+    assert Path(fetched).is_relative_to(machine.volume)
+    assert machine.resolve(HF_HOME="None").weight_files[0].parent == Path(fetched)

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.store.support import REPO, SHARDS, cache, read, tiny_model, without, write
+from testbed.made_up_models import REPO, SHARDS, cache, read, tiny_model, without, write
 from vllm_worker.errors import Blame
-from vllm_worker.models import engine_environment, places_for, warn_if_moved
+from vllm_worker.startup.model_files import open_store, places_for, resolve_models, warn_if_moved
 from vllm_worker.store import Access, HubRepo, Needs, Store
 
 OLD, NEW = "a" * 40, "b" * 40
@@ -21,7 +21,9 @@ def test_a_complete_copy_needs_neither_the_network_nor_its_libraries(machine, hu
     cache(machine.volume, OLD, tiny_model())
     script = """if True:
         import os, sys
-        from vllm_worker import facts, models, settings
+        from vllm_worker import facts
+        from vllm_worker.startup import model_files as models
+        from vllm_worker import settings
         def forbid(event, _):
             assert not event.startswith("socket."), event
         sys.addaudithook(forbid)
@@ -57,7 +59,9 @@ def test_names_match_in_any_case_and_need_no_ref(machine, hub):
 def test_the_platforms_model_store_is_searched(machine, revision):
     folder = write(machine.root / "store/acme/tiny" / revision, tiny_model())
     places = replace(places_for(machine.settings()), platform_store=machine.root / "store")
-    resolved = Store(places, Access(offline=True)).resolve(HubRepo(REPO), Needs())
+    resolved = Store(places, Access(variables={"HF_HUB_OFFLINE": "1"})).resolve(
+        HubRepo(REPO), Needs()
+    )
     assert resolved.weight_files == [folder / name for name in SHARDS]
 
 
@@ -174,17 +178,19 @@ def test_download_dir_takes_downloads_and_base_path_is_never_created(machine, hu
     chosen = machine.resolve(DOWNLOAD_DIR=machine.root / "chosen")
     assert chosen.weight_files[0].is_relative_to(machine.root / "chosen")
     assert machine.resolve().weight_files[0].is_relative_to(machine.local)
-    environment = engine_environment(machine.settings())
+    open_store(machine.settings())
     for name in ("HF_HOME", "HF_HUB_CACHE", "HF_MODULES_CACHE"):
-        assert Path(environment[name]).is_relative_to(machine.local)
+        assert Path(os.environ[name]).is_relative_to(machine.local)
     assert not machine.base.exists()
 
 
 def test_the_engines_environment_does_not_hide_the_users_cache(machine, hub):
     os.environ["HF_HUB_CACHE"] = str(machine.root / "mine")
     cache(machine.root / "mine", OLD, tiny_model())
-    os.environ.update(engine_environment(machine.settings(DOWNLOAD_DIR=machine.root / "other")))
-    assert machine.resolve().report["commit"] == OLD
+    settings = machine.settings(DOWNLOAD_DIR=machine.root / "other")
+    open_store(settings)
+    assert os.environ["HF_HUB_CACHE"] == str(machine.root / "other")
+    assert resolve_models(settings, machine.facts).report["commit"] == OLD
 
 
 @pytest.mark.parametrize(("uri", "loader"), [("s3://b/m", "runai_streamer"), ("gs://b/m", "auto")])

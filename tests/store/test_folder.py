@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.store.support import (
+from testbed.made_up_models import (
     LFS_POINTER,
     REPO,
     SHARDS,

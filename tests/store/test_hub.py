@@ -5,8 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.store.support import (
-    COMMAND,
+from testbed.made_up_models import (
     INDEX,
     LFS_POINTER,
     REPO,
@@ -17,9 +16,9 @@ from tests.store.support import (
     read,
     safetensors,
     tiny_model,
-    with_mounts,
     without,
 )
+from tests.support import COMMAND, with_mounts
 from vllm_worker.errors import Blame
 
 MISTRAL = {"params.json": b"{}", "tekken.json": b"{}", "consolidated.safetensors": safetensors()}
@@ -188,7 +187,7 @@ def test_large_files_go_through_the_hubs_own_client_or_else_http(
     machine, hub, monkeypatch, client_works
 ):
     monkeypatch.setattr(
-        "vllm_worker.store.hub.HubSource._prefers_xet", lambda _, f: f.name in SHARDS
+        "vllm_worker.store.download.hub.HubSource._prefers_xet", lambda _, f: f.name in SHARDS
     )
     hub.publish(REPO, tiny_model())
     hub.intercept = lambda r: r.command == "HEAD" and not client_works and r.reply(400)
@@ -245,7 +244,9 @@ def test_the_tokenizer_follows_the_models_revision(machine, hub):
 
 RESOLVE = """if True:
     import os
-    from vllm_worker import facts, models, settings
+    from vllm_worker import facts
+    from vllm_worker.startup import model_files as models
+    from vllm_worker import settings
     known = facts.load_facts()
     print(models.resolve_models(settings.load_settings(os.environ, known), known).weight_files[0])
 """

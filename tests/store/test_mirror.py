@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.store.support import COMMAND, REPO, SHARDS, cache, read, tiny_model, without
+from testbed.made_up_models import REPO, SHARDS, cache, read, tiny_model, without
+from tests.support import COMMAND
 from vllm_worker.errors import Blame
 
 

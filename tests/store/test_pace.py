@@ -6,10 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.store.support import REPO, SHARDS, tiny_model
-from vllm_worker.boot import pace
-from vllm_worker.models import resolve_models
-from vllm_worker.store import lease, transfer
+from testbed.made_up_models import REPO, SHARDS, tiny_model
+from vllm_worker.startup import pace
+from vllm_worker.startup.model_files import resolve_models
+from vllm_worker.store.cache import lease
+from vllm_worker.store.download import transfer
 
 ON_RUNPOD = {"RUNPOD_ENDPOINT_ID": "endpoint"}
 

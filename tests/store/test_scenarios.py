@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import HANDLER, MODEL, ROOT, native_text
-from tests.models import model_files
-from tests.store.servers import BUCKET
-from tests.store.support import COMMAND, as_json, cache, with_mounts, write
+from testbed.harness import HANDLER, MODEL, ROOT, native_text
+from testbed.made_up_models import as_json, cache, write
+from testbed.real_models import model_files
+from testbed.sources import BUCKET
+from tests.support import COMMAND, with_mounts
 
 pytestmark = pytest.mark.engine
 

@@ -5,9 +5,10 @@ import threading
 
 import pytest
 
-from tests.harness import wait_for, worker_environment
-from tests.store.support import COMMAND, REPO, SHARDS, read, tiny_model
-from vllm_worker.store import lease
+from testbed.harness import wait_for, worker_environment
+from testbed.made_up_models import REPO, SHARDS, read, tiny_model
+from tests.support import COMMAND
+from vllm_worker.store.cache import lease
 
 
 def start_fetch(machine, log):
@@ -59,6 +60,5 @@ def test_a_killed_or_frozen_downloader_blocks_no_one(machine, hub, monkeypatch, 
 
 
 def test_racing_and_killed_workers_without_locks_never_yield_a_wrong_file(machine):
-    # The rounds fork, which is only safe in a process without threads.
-    result = machine.run([COMMAND[0], "-m", "benchmarks.store_kill", "--rounds", "4"])
+    result = machine.run([COMMAND[0], "-c", "from testbed.kill_rounds import run; exit(run(4))"])
     assert result.returncode == 0, result.stdout + result.stderr

@@ -1,1 +1,1 @@
-"""Wires the other packages into a worker. `start.py` reads top to bottom as the boot order."""
+"""Holds one import path that was released: `vllm_worker.boot.stock.handler`."""

@@ -7,17 +7,19 @@ import shutil
 from collections.abc import Iterator
 from typing import Any
 
+from vllm_worker import environment
+from vllm_worker.disk import format_size, nearest_existing
 from vllm_worker.errors import WorkerError
 from vllm_worker.facts import load_facts
 from vllm_worker.logs import mask_secrets
-from vllm_worker.models import open_store, wanted_by
 from vllm_worker.settings import load_settings
+from vllm_worker.startup.model_files import open_store, wanted_by
 from vllm_worker.store import Places, Store
-from vllm_worker.store.cached import PLATFORM_LABEL, CachedRepo
-from vllm_worker.store.disk import format_size, nearest_existing
-from vllm_worker.store.places import Cache
+from vllm_worker.store.cache.places import Cache
+from vllm_worker.store.cache.snapshots import PLATFORM_LABEL, CachedRepo
 from vllm_worker.store.plan import Plan
-from vllm_worker.store.store import warnings_of
+from vllm_worker.store.planning import with_promises
+from vllm_worker.store.verdict import plan_error, warnings_of
 from vllm_worker.store.wanted import Wanted
 
 _FORMAT_VERSION = 1
@@ -30,7 +32,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     arguments = parser.parse_args(argv)
     report = _examine(
-        {**os.environ, **({"MODEL_NAME": arguments.model} if arguments.model else {})}
+        {**environment.read(), **({"MODEL_NAME": arguments.model} if arguments.model else {})}
     )
     print(
         mask_secrets(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(report)))
@@ -87,8 +89,8 @@ def _entry(role: str, name: str, error: WorkerError | None) -> Report:
 
 def _model(store: Store, plan: Plan) -> Report:
     faults = [str(fault) for fault in plan.findings.faults] if plan.files.copies else []
-    plan.check_with_promises()
-    error = plan.error() or store.lack_of_room(plan)
+    plan = with_promises(plan)
+    error = plan_error(plan) or store.lack_of_room(plan)
     files: list[Report] = [
         {"name": name, "source": holder.label, "path": str(holder.folder / name)}
         for name in sorted(plan.files.names - plan.findings.hidden)

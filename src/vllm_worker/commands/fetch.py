@@ -3,15 +3,16 @@
 import argparse
 import json
 import logging
-import os
 from pathlib import Path
 from typing import Any
 
+from vllm_worker import environment
+from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.store import Access, Folder, HubRepo, parse_reference
 from vllm_worker.store.export import export_model
 from vllm_worker.store.listing import is_safe_name
-from vllm_worker.store.wanted import is_switched_on
+from vllm_worker.variable_text import misleading_variables, usable_variables
 
 logger = logging.getLogger(__name__)
 
@@ -76,11 +77,13 @@ def main(argv: list[str]) -> int:
 def _fill_cache(model: str | None, *, bake: bool) -> None:
     # Filling a plain folder needs neither the settings nor vLLM, so only this imports them.
     from vllm_worker.facts import load_facts
-    from vllm_worker.models import fetch_models, open_store, places_for, wanted_by
     from vllm_worker.settings import load_settings
+    from vllm_worker.startup.model_files import fetch_models, open_store, places_for, wanted_by
 
     facts = load_facts()
-    settings = load_settings({**os.environ, **({"MODEL_NAME": model} if model else {})}, facts)
+    settings = load_settings(
+        {**environment.read(), **({"MODEL_NAME": model} if model else {})}, facts
+    )
     places = places_for(settings, bake=bake).for_filling()
     wanted = wanted_by(settings, facts)
     if not any(item.key == "model" for item in wanted):
@@ -94,19 +97,16 @@ def _fill_cache(model: str | None, *, bake: bool) -> None:
 
 
 def _invalid(message: str, hint: str) -> WorkerError:
-    return WorkerError("fetch_option_invalid", message, hint, Blame.DEPLOYMENT)
+    return WorkerError(Code.FETCH_OPTION_INVALID, message, hint, Blame.DEPLOYMENT)
 
 
-def _variable(*names: str) -> str | None:
-    return next(filter(None, (os.environ.get(name, "").strip() for name in names)), None)
-
-
-def _apply_extra_config(text: str) -> None:
+def _extra_config(text: str) -> dict[str, str]:
     try:
         options: dict[str, Any] = dict(json.loads(text).items())
     except (ValueError, AttributeError):
         # The text may hold keys, so it is not quoted.
         raise _invalid("--download-extra-config is no JSON object.", "Give one.") from None
+    variables: dict[str, str] = {}
     for key, value in options.items():
         if key in (*_TUNING, "always_allow_file_suffix"):
             logger.warning("%s in --download-extra-config has no effect here.", key)
@@ -115,11 +115,12 @@ def _apply_extra_config(text: str) -> None:
             raise _invalid(f"--download-extra-config has the unknown key {key!r}.", hint)
         elif value is not None:
             setting = ",".join(map(str, value)) if isinstance(value, list) else str(value)
-            os.environ.update(dict.fromkeys(_EXTRA_CONFIG[key], setting))
+            variables |= dict.fromkeys(_EXTRA_CONFIG[key], setting)
+    return variables
 
 
-def _threads() -> int:
-    text = _variable("DOWNLOADER_NUM_THREADS") or str(Access.threads)
+def _threads(text: str | None) -> int:
+    text = text or str(Access.threads)
     if not text.isdecimal() or not 1 <= int(text) <= _MOST_THREADS:
         hint = f"Give a whole number from 1 to {_MOST_THREADS}."
         raise _invalid(f"DOWNLOADER_NUM_THREADS is {text!r}.", hint)
@@ -127,30 +128,36 @@ def _threads() -> int:
 
 
 def _fill_folder(arguments: argparse.Namespace) -> Path:
-    if arguments.download_extra_config:
-        _apply_extra_config(arguments.download_extra_config)
-    for variable in filter(_variable, _TUNING_VARIABLES):
-        logger.warning("%s has no effect here.", variable)
-    uri = arguments.model_uri or arguments.model or _variable("MODEL_NAME")
+    given, extra = environment.read(), _extra_config(arguments.download_extra_config or "{}")
+    variables = usable_variables(given | extra)
+    # boto3 and the Hub's client read the environment themselves.
+    environment.write({**dict.fromkeys(misleading_variables(given)), **extra})
+
+    def variable(*names: str) -> str | None:
+        return next((variables[name].strip() for name in names if name in variables), None)
+
+    for unused in filter(variable, _TUNING_VARIABLES):
+        logger.warning("%s has no effect here.", unused)
+    uri = arguments.model_uri or arguments.model or variable("MODEL_NAME")
     if not uri:
         raise _invalid("No model is named.", "Give --model-uri, or set MODEL_NAME.")
     # A source is never a folder, though the last run may have left one of the same name here.
     address = uri if "://" in uri or uri.startswith(("/", ".", "~")) else f"hf://{uri}"
-    remote = parse_reference(address, _variable("HF_REVISION", "MODEL_REVISION"))
+    remote = parse_reference(address, variable("HF_REVISION", "MODEL_REVISION"))
     if isinstance(remote, Folder):
         raise _invalid(f"{uri} is a folder already.", "Give a Hub id, or an s3:// or tos:// URI.")
-    name = arguments.model_name or _variable("DOWNLOADER_MODEL_NAME")
+    name = arguments.model_name or variable("DOWNLOADER_MODEL_NAME")
     name = name or (remote.repo_id if isinstance(remote, HubRepo) else remote.last_segment)
     if not is_safe_name(name := name.rstrip("/")):
         raise _invalid(f"{name!r} is no folder name.", "Give --model-name a relative path.")
-    folder = Path(arguments.local_dir or _variable("DOWNLOADER_LOCAL_DIR") or _AIBRIX_DIR, name)
-    listed = (_variable("DOWNLOADER_ALLOW_FILE_SUFFIX") or "").split(",")
+    folder = Path(arguments.local_dir or variable("DOWNLOADER_LOCAL_DIR") or _AIBRIX_DIR, name)
+    listed = (variable("DOWNLOADER_ALLOW_FILE_SUFFIX") or "").split(",")
     export_model(
         remote,
         folder,
-        Access(_variable("HF_TOKEN"), is_switched_on("HF_HUB_OFFLINE"), _threads()),
-        load_format=(_variable("LOAD_FORMAT") or "auto").lower(),
+        Access(variable("HF_TOKEN"), variables, _threads(variable("DOWNLOADER_NUM_THREADS"))),
+        load_format=(variable("LOAD_FORMAT") or "auto").lower(),
         suffixes=tuple(filter(None, (suffix.strip(" *") for suffix in listed))),
-        force=is_switched_on("DOWNLOADER_FORCE_DOWNLOAD"),
+        force=environment.is_switched_on(variables, "DOWNLOADER_FORCE_DOWNLOAD"),
     )
     return folder

@@ -1,59 +1,42 @@
-"""`python handler.py` and `vllm-worker run`."""
+"""`vllm-worker run`, and the `main` that release 0.1.0's handler.py calls."""
 
-import argparse
-import logging
-import os
 import sys
+from collections.abc import Mapping
+from typing import Any
 
-from vllm_worker import platform
-from vllm_worker.boot.cluster import is_head
-from vllm_worker.boot.local_run import DEFAULT_FILE, run_locally
-from vllm_worker.boot.main import run_and_exit
-from vllm_worker.boot.queue_mode import work_queue
-from vllm_worker.boot.stock import handler
+from vllm_worker import api, environment, fork_safety
 from vllm_worker.errors import WorkerError
-from vllm_worker.facts import load_facts
-from vllm_worker.logs import configure_logging
-from vllm_worker.processes import exit_now
-from vllm_worker.settings import load_settings
+from vllm_worker.handler_file import find_handler_file, run_handler_file, unusable
+from vllm_worker.launch import launch, parser_for
+from vllm_worker.program import Program
 
-logger = logging.getLogger(__name__)
+HANDLER_HELP = "the Python file with your handler (default: HANDLER_FILE, or the stock handler)"
+_is_running_a_file = False
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        description="On RunPod, take jobs from the queue. Elsewhere, run one job and exit.",
-        epilog="The runpod SDK's --rp_* flags run the handler on the SDK's own loop.",
-        allow_abbrev=False,
-    )
-    parser.add_argument(
-        "--test_input",
-        nargs="?",
-        const=DEFAULT_FILE,
-        metavar="JOB",
-        help=f"a job in JSON, or a file that holds one (default: {DEFAULT_FILE})",
-    )
-    args, others = parser.parse_known_args(argv)
-    if others and (args.test_input is not None or not others[0].startswith("--rp_")):
-        parser.error(f"unrecognized arguments: {' '.join(others)}")
-
-    configure_logging()
+    global _is_running_a_file
+    if fork_safety.is_being_spawned():
+        return 0
+    if argv is None or _is_running_a_file:  # called by a handler's file
+        launch(_program_in(vars(sys.modules["__main__"])), sys.argv[1:] if argv is None else argv)
+    parser = parser_for("vllm-worker run")
+    parser.add_argument("--handler", metavar="FILE", help=HANDLER_HELP)
+    args, arguments = parser.parse_known_args(argv)
     if args.test_input is not None:
-        run_and_exit(run_locally(args.test_input or DEFAULT_FILE))
-    if not others:
-        # A node that only follows the head needs no queue.
-        if "RUNPOD_WEBHOOK_GET_JOB" not in os.environ and is_head(os.environ):
-            run_and_exit(run_locally(DEFAULT_FILE))
-        if platform.sdk_is_tested() or not is_head(os.environ):
-            run_and_exit(work_queue())
-        logger.warning("this runpod version is untested, so its own job loop is used")
-    sys.argv[1:] = others
-    platform.start_stock(handler, _concurrency())
-    exit_now(0)
-
-
-def _concurrency() -> int:
+        arguments.append(f"--test_input={args.test_input}")
+    names: Mapping[str, Any] = {}
     try:
-        return load_settings(os.environ, load_facts()).max_concurrency
-    except WorkerError:
-        return 1  # each job will be answered with the fault
+        if file := find_handler_file(args.handler, environment.read()):
+            _is_running_a_file = True
+            if not callable((names := run_handler_file(file, arguments)).get("handler")):
+                raise unusable(file, "starts no worker and defines no function named handler")
+    except WorkerError as error:
+        launch(Program(handler=api.handler, is_stock=True, fault=error), arguments)
+    launch(_program_in(names), arguments)
+
+
+def _program_in(names: Mapping[str, Any]) -> Program:
+    handler = names["handler"] if callable(names.get("handler")) else api.handler
+    on_start = names["on_start"] if callable(names.get("on_start")) else None
+    return Program(handler=handler, is_stock=handler is api.handler, on_start=on_start)

@@ -3,13 +3,12 @@
 import argparse
 import asyncio
 import logging
-import os
 import signal
 import sys
-from pathlib import Path
 
-import vllm_worker
-from vllm_worker.endpoint import LocalEndpoint, Supervisor
+from vllm_worker import environment
+from vllm_worker.commands.run import HANDLER_HELP
+from vllm_worker.emulator import LocalEndpoint, Supervisor
 from vllm_worker.settings import DEFAULT_LOCAL_MODEL
 
 logger = logging.getLogger(__name__)
@@ -25,28 +24,23 @@ def main(argv: list[str]) -> int:
         "only: it listens on loopback, checks no key and keeps jobs in memory.",
     )
     parser.add_argument("--port", type=_port, default=8000, help="default 8000; 0 picks a free one")
-    asyncio.run(_serve(parser.parse_args(argv).port))
+    parser.add_argument("--handler", metavar="FILE", help=HANDLER_HELP)
+    arguments = parser.parse_args(argv)
+    command = [sys.executable, "-m", "vllm_worker", "run"]
+    command += [f"--handler={arguments.handler}"] if arguments.handler else []
+    asyncio.run(_serve(arguments.port, command))
     return 0
 
 
-def worker_command() -> list[str]:
-    """The handler.py of the checkout that this package runs from, or its equivalent."""
-    source = Path(vllm_worker.__file__).resolve().parents[1]
-    handler = source.parent / "handler.py"
-    if source.name == "src" and handler.is_file():
-        return [sys.executable, str(handler)]
-    return [sys.executable, "-m", "vllm_worker", "run"]
-
-
-async def _serve(port: int) -> None:
-    environment = dict(os.environ)
+async def _serve(port: int, command: list[str]) -> None:
+    variables = environment.read()
     # The worker believes it is on the platform, where it would insist on a model.
-    if not any(environment.get(name) for name in _CAN_NAME_A_MODEL):
+    if not any(variables.get(name) for name in _CAN_NAME_A_MODEL):
         logger.info("MODEL_NAME is not set, so the worker serves %s", DEFAULT_LOCAL_MODEL)
-        environment["MODEL_NAME"] = DEFAULT_LOCAL_MODEL
+        variables["MODEL_NAME"] = DEFAULT_LOCAL_MODEL
 
     endpoint = LocalEndpoint()
-    supervisor = Supervisor(endpoint, worker_command(), environment)
+    supervisor = Supervisor(endpoint, command, variables)
     stopping = asyncio.Event()
 
     def on_signal() -> None:

@@ -6,8 +6,6 @@ import logging
 from collections.abc import Awaitable, Callable, MutableMapping, Sequence
 from typing import Any, Protocol
 
-from vllm_worker.errors import WorkerError
-
 logger = logging.getLogger(__name__)
 
 Message = MutableMapping[str, Any]
@@ -34,7 +32,7 @@ class Outgoing(Protocol):
 
 
 class Reader(Protocol):
-    def start(self, status: int, content_type: str) -> None: ...
+    def start(self, status: int, content_type: str, headers: Headers) -> None: ...
     def feed(self, chunk: bytes) -> None: ...
     def end(self) -> None: ...
     @property
@@ -48,7 +46,7 @@ class Call:
         self, app: App, request: Outgoing, reader: Reader, headers: Headers = JSON_HEADERS
     ) -> None:
         self.finished = False
-        self.error: WorkerError | None = None
+        self.error: BaseException | None = None
         self._reader = reader
         self._body: bytes | None = request.body
         self._news = asyncio.Event()
@@ -82,7 +80,7 @@ class Call:
                 async with asyncio.timeout(seconds):
                     await self._hung_up.wait()
 
-    def abort(self, error: WorkerError | None = None) -> None:
+    def abort(self, error: BaseException | None = None) -> None:
         """Hang up as a client would. Cancelling the task would leave vLLM generating."""
         if not self.finished:
             self.error = error
@@ -118,8 +116,9 @@ class Call:
         if self.finished:
             return
         if message["type"] == "http.response.start":
-            content_type = dict(message.get("headers", ())).get(b"content-type", b"")
-            self._reader.start(message["status"], content_type.decode("latin-1"))
+            headers = message.get("headers", ())
+            content_type = dict(headers).get(b"content-type", b"")
+            self._reader.start(message["status"], content_type.decode("latin-1"), headers)
             return
         self._reader.feed(message.get("body", b""))
         self._news.set()

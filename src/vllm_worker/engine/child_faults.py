@@ -13,6 +13,8 @@ import tempfile
 from dataclasses import dataclass
 from typing import Any
 
+from vllm_worker import environment
+
 _FILE_VARIABLE = "_WORKER_CHILD_FAULTS"
 _reports: Any = None
 _installed = False
@@ -42,12 +44,12 @@ def collect() -> None:
     global _reports
     # Nameless, so that a killed worker leaves nothing behind.
     _reports = tempfile.TemporaryFile()  # noqa: SIM115
-    os.environ[_FILE_VARIABLE] = f"/proc/{os.getpid()}/fd/{_reports.fileno()}"
+    environment.write({_FILE_VARIABLE: f"/proc/{os.getpid()}/fd/{_reports.fileno()}"})
     install()
 
 
 def is_collecting() -> bool:
-    return _FILE_VARIABLE in os.environ
+    return environment.shared(_FILE_VARIABLE) is not None
 
 
 def install() -> None:
@@ -68,8 +70,8 @@ def install() -> None:
 
 
 def _report(error: BaseException) -> None:
-    path = os.environ[_FILE_VARIABLE]
-    if path.startswith(f"/proc/{os.getpid()}/"):
+    path = environment.shared(_FILE_VARIABLE)
+    if not path or path.startswith(f"/proc/{os.getpid()}/"):
         return
     cause = Cause.of(error)
     with contextlib.suppress(OSError), open(path, "a") as file:

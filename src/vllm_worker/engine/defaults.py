@@ -2,9 +2,10 @@
 
 import logging
 import math
-import os
 from collections.abc import Mapping
 from typing import Any
+
+from vllm_worker.flag_names import FlagName
 
 logger = logging.getLogger(__name__)
 
@@ -18,18 +19,22 @@ _MOST_SEQUENCES = 1024  # vLLM's own default on the largest GPUs
 
 def is_eager_on_cpu(flags: Mapping[str, Any]) -> bool:
     """Compiling takes minutes on a CPU, and its result cannot be loaded again."""
-    return bool(flags.get("enforce_eager", "compilation_config" not in flags))
+    return bool(flags.get(FlagName.ENFORCE_EAGER, FlagName.COMPILATION_CONFIG not in flags))
 
 
-def with_defaults(flags: Mapping[str, Any], *, on_cpu: bool) -> dict[str, Any]:
-    defaults: dict[str, Any] = {"max_model_len": FIT_CONTEXT}
+def with_defaults(
+    flags: Mapping[str, Any], *, on_cpu: bool, cpu_cache_is_set: bool = False
+) -> dict[str, Any]:
+    defaults: dict[str, Any] = {FlagName.MAX_MODEL_LEN: FIT_CONTEXT}
     if on_cpu:
-        defaults["enforce_eager"] = is_eager_on_cpu(flags)
-        if "gpu_memory_utilization" not in flags and not os.environ.get("VLLM_CPU_KVCACHE_SPACE"):
-            defaults["kv_cache_memory_bytes"] = _CPU_KV_CACHE_BYTES
-        if flags.get("block_size", 0) % _CPU_BLOCK_MULTIPLE:  # as worker-vllm's console sends
+        defaults[FlagName.ENFORCE_EAGER] = is_eager_on_cpu(flags)
+        if FlagName.GPU_MEMORY_UTILIZATION not in flags and not cpu_cache_is_set:
+            defaults[FlagName.KV_CACHE_MEMORY_BYTES] = _CPU_KV_CACHE_BYTES
+        if (
+            flags.get(FlagName.BLOCK_SIZE, 0) % _CPU_BLOCK_MULTIPLE
+        ):  # as worker-vllm's console sends
             logger.warning("BLOCK_SIZE is not used: a CPU needs a multiple of 32")
-            flags = {name: value for name, value in flags.items() if name != "block_size"}
+            flags = {name: value for name, value in flags.items() if name != FlagName.BLOCK_SIZE}
     return {**defaults, **flags}
 
 
@@ -39,11 +44,11 @@ def sequences_for(jobs: int, flags: Mapping[str, Any]) -> dict[str, int]:
     vLLM's own 256 or 1,024 cost graphs at every start, and a block of cache each in hybrid models.
     """
     # Nodes must agree on the value, and one that only follows the head has no jobs.
-    if flags.get("nnodes", 1) > 1 or flags.get("performance_mode") == "throughput":
+    if flags.get(FlagName.NNODES, 1) > 1 or flags.get(FlagName.PERFORMANCE_MODE) == "throughput":
         return {}
     wanted = jobs + min(max(jobs, _LEAST_SPARE_SEQUENCES), _MOST_SPARE_SEQUENCES)
-    most = min(flags.get("max_num_batched_tokens", _MOST_SEQUENCES), _MOST_SEQUENCES)
-    return {"max_num_seqs": min(8 * math.ceil(wanted / 8), most)}
+    most = min(flags.get(FlagName.MAX_NUM_BATCHED_TOKENS, _MOST_SEQUENCES), _MOST_SEQUENCES)
+    return {FlagName.MAX_NUM_SEQS: min(8 * math.ceil(wanted / 8), most)}
 
 
 def cpu_dtype(cpu_info: str, model_config: Mapping[str, Any]) -> str:

@@ -12,6 +12,7 @@ from enum import Enum
 from typing import Any
 
 from vllm_worker.facts import FORMAT, Flag, Kind
+from vllm_worker.flag_names import FlagName
 
 _REQUEST_MODELS = {
     "/v1/completions": ("openai.completion", "CompletionRequest"),
@@ -22,7 +23,7 @@ _REQUEST_MODELS = {
 _BOUNDS = {"ge": "minimum", "gt": "above", "le": "maximum", "lt": "below"}
 _JSON_TYPES = {"string", "integer", "number", "boolean", "array", "object", "null"}
 # Its choices are those of the device at hand, and facts are made without one.
-_DEVICE_DEPENDENT = {"mm_processor_device"}
+_DEVICE_DEPENDENT = {FlagName.MM_PROCESSOR_DEVICE}
 
 
 def describe() -> dict[str, Any]:
@@ -92,10 +93,10 @@ def _registered_names() -> dict[str, list[str]]:
     from vllm.tool_parsers import ToolParserManager
 
     return {
-        "tool_call_parser": ToolParserManager.list_registered(),
-        "reasoning_parser": ReasoningParserManager.list_registered(),
-        "quantization": list(QUANTIZATION_METHODS),
-        "load_format": list(typing.get_args(LoadFormats)),
+        FlagName.TOOL_CALL_PARSER: ToolParserManager.list_registered(),
+        FlagName.REASONING_PARSER: ReasoningParserManager.list_registered(),
+        FlagName.QUANTIZATION: list(QUANTIZATION_METHODS),
+        FlagName.LOAD_FORMAT: list(typing.get_args(LoadFormats)),
     }
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from vllm_worker.codes import Code
 from vllm_worker.engine.child_faults import Cause, abridge
 from vllm_worker.engine.memory import GpuInUse, TooManySequences
 from vllm_worker.engine.packages import QUANTIZATION_PLUGINS, package_missing
@@ -26,7 +27,7 @@ _TO_INSTALL = re.compile(r"pip install (?:-U )?['\"]?([A-Za-z][\w-]*(?:\[\w+\])?
 _KNOWN = (
     (
         r"Insufficient space in /dev/shm|shared memory segment|unable to .{0,30}shared memory",
-        "host_fault",
+        Code.HOST_FAULT,
         "Give the container more shared memory (--shm-size or --ipc=host). With one GPU, "
         "unsetting DISTRIBUTED_EXECUTOR_BACKEND avoids the need.",
         Blame.HOST,
@@ -35,7 +36,7 @@ _KNOWN = (
         r"(Min(imum)?|Required) capability|(requires?|only supported on).{0,40}compute capability"
         r"|compute capability not supported|no kernel image is available"
         r"|out of resource: shared memory",
-        "gpu_unavailable",
+        Code.GPU_UNAVAILABLE,
         "This GPU is too old for the model or its quantisation. Take its type off the endpoint.",
         Blame.HOST,
     ),
@@ -43,7 +44,7 @@ _KNOWN = (
         r"out of memory|OutOfMemoryError|MemoryError|No available memory|Cannot allocate memory"
         r"|less than requested|can't allocate memory|Cannot auto-fit|_ALLOC_FAILED"
         r"|larger than the available KV cache|exceeds available Mamba cache",
-        "out_of_memory",
+        Code.OUT_OF_MEMORY,
         "Use a larger GPU, more GPUs or a quantised model, or lower MAX_NUM_SEQS. If another "
         "process holds the memory, lower GPU_MEMORY_UTILIZATION.",
         Blame.HOST,
@@ -53,7 +54,7 @@ _KNOWN = (
         r"|CUDA (\w+ )?error|NCCL error|cudaGetDeviceCount|libcuda\.so|NVMLError|CUDA_ERROR_"
         r"|driver initialization failed|unsupported toolchain|Triton Error \[CUDA\]"
         r"|\b0 active drivers",
-        "gpu_unavailable",
+        Code.GPU_UNAVAILABLE,
         "Run on a host with a working GPU, and limit the endpoint's allowed CUDA versions to "
         "those this image supports. On a machine without a GPU, use `make run`.",
         Blame.HOST,
@@ -61,7 +62,7 @@ _KNOWN = (
     (
         r"architectures? .{0,200}(not supported|failed to be inspected)"
         r"|does not recognize this architecture",
-        "unsupported_architecture",
+        Code.UNSUPPORTED_ARCHITECTURE,
         "Choose a model that this vLLM version supports, or an image with a newer vLLM.",
         Blame.DEPLOYMENT,
     ),
@@ -79,7 +80,7 @@ def root_cause(error: BaseException, from_children: Sequence[Cause]) -> Cause | 
 def explain_start_failure(cause: Cause | None) -> WorkerError:
     if cause is None:
         return WorkerError(
-            "engine_killed",
+            Code.ENGINE_KILLED,
             "The engine's process was killed during start-up and reported no error.",
             "The usual cause is the container's memory limit: use a host with more RAM.",
             Blame.HOST,
@@ -87,7 +88,7 @@ def explain_start_failure(cause: Cause | None) -> WorkerError:
     text = abridge(mask_secrets(" ".join(str(cause).split())), 2000)
     if fits := _FITTING_LENGTH.search(text):
         return WorkerError(
-            "max_model_len_too_large",
+            Code.MAX_MODEL_LEN_TOO_LARGE,
             f"MAX_MODEL_LEN is more than this model and memory allow. {text}",
             f"Set MAX_MODEL_LEN={fits[1] or fits[2]} or less, or unset it for the most that fits.",
             Blame.DEPLOYMENT,
@@ -102,20 +103,20 @@ def explain_start_failure(cause: Cause | None) -> WorkerError:
         "OSError" not in cause.types or _SYSTEM_ERROR.search(text)
     ):
         hint = "Check this host's disk, network and GPU; another host may start."
-        return WorkerError("host_fault", message, hint, Blame.HOST)
+        return WorkerError(Code.HOST_FAULT, message, hint, Blame.HOST)
     hint = "Correct the setting or model file named above; the worker's log has vLLM's full report."
-    return WorkerError("engine_start_failed", message, hint, Blame.DEPLOYMENT)
+    return WorkerError(Code.ENGINE_START_FAILED, message, hint, Blame.DEPLOYMENT)
 
 
 def _explain_memory(message: str) -> WorkerError | None:
     if blocks := _RECURRENT_BLOCKS.search(message):
         hint = f"Set MAX_NUM_SEQS={blocks[1]} or less, or unset it for a value that fits."
-        error = TooManySequences("out_of_memory", message, hint, Blame.HOST)
+        error = TooManySequences(Code.OUT_OF_MEMORY, message, hint, Blame.HOST)
         error.most = int(blocks[1])
         return error
     if _GPU_IN_USE.search(message):
         hint = "Another process uses this GPU. If it is meant to, lower GPU_MEMORY_UTILIZATION."
-        return GpuInUse("out_of_memory", message, hint, Blame.HOST)
+        return GpuInUse(Code.OUT_OF_MEMORY, message, hint, Blame.HOST)
     return None
 
 
@@ -127,5 +128,5 @@ def _explain_package(message: str) -> WorkerError | None:
     if module := _UNKNOWN_MODULE.search(message):
         # Only its module is known, and a package of that name may be a stranger's.
         hint = f"Install the package that provides {module[1]} where the worker runs."
-        return WorkerError("package_missing", message, hint, Blame.DEPLOYMENT)
+        return WorkerError(Code.PACKAGE_MISSING, message, hint, Blame.DEPLOYMENT)
     return None

@@ -3,6 +3,7 @@
 import asyncio
 from typing import Protocol
 
+from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
 
 _TICK_SECONDS = 0.05
@@ -21,7 +22,7 @@ class Vitals(Protocol):
 
 def death(engine: Vitals) -> WorkerError:
     message = f"The engine stopped: {engine.last_words()}"
-    return WorkerError("engine_died", message, _RETRY, Blame.HOST)
+    return WorkerError(Code.ENGINE_DIED, message, _RETRY, Blame.HOST)
 
 
 async def wait_for_fault(engine: Vitals, hang_timeout: float) -> WorkerError:
@@ -36,7 +37,7 @@ async def wait_for_fault(engine: Vitals, hang_timeout: float) -> WorkerError:
             stalled_ticks += 1
         if stalled_ticks * _TICK_SECONDS >= hang_timeout:
             return WorkerError(
-                "engine_hung",
+                Code.ENGINE_HUNG,
                 f"The engine made no progress for {hang_timeout:g} s with requests pending.",
                 f"{_RETRY} If one step really takes that long, raise ENGINE_HANG_TIMEOUT.",
                 Blame.HOST,

@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+from vllm_worker.codes import Code
 from vllm_worker.errors import WorkerError
+from vllm_worker.flag_names import FlagName
 
 _FEW_SEQUENCES = 32
 # Above this, vLLM captures a graph for every eighth batch size.
 _GRAPH_STRIDE = 8
-SAVINGS = ("max_num_seqs", "enforce_eager")
+SAVINGS = (FlagName.MAX_NUM_SEQS, FlagName.ENFORCE_EAGER)
 
 
 class GpuInUse(WorkerError):
@@ -25,13 +27,15 @@ def next_savings(
     error: WorkerError, tried: Mapping[str, Any], chosen: Mapping[str, Any]
 ) -> dict[str, Any]:
     """What to change in the flags that were `tried`. Those that the owner has `chosen` stand."""
-    if error.code != "out_of_memory" or isinstance(error, GpuInUse):
+    if error.code != Code.OUT_OF_MEMORY or isinstance(error, GpuInUse):
         return {}
-    if "max_num_seqs" not in chosen:
+    if FlagName.MAX_NUM_SEQS not in chosen:
         if isinstance(error, TooManySequences):
-            return {"max_num_seqs": error.most // _GRAPH_STRIDE * _GRAPH_STRIDE or error.most}
-        if tried.get("max_num_seqs", _FEW_SEQUENCES + 1) > _FEW_SEQUENCES:
-            return {"max_num_seqs": _FEW_SEQUENCES}
-    if "enforce_eager" not in chosen and not tried.get("enforce_eager"):
-        return {"enforce_eager": True}
+            return {
+                FlagName.MAX_NUM_SEQS: error.most // _GRAPH_STRIDE * _GRAPH_STRIDE or error.most
+            }
+        if tried.get(FlagName.MAX_NUM_SEQS, _FEW_SEQUENCES + 1) > _FEW_SEQUENCES:
+            return {FlagName.MAX_NUM_SEQS: _FEW_SEQUENCES}
+    if FlagName.ENFORCE_EAGER not in chosen and not tried.get(FlagName.ENFORCE_EAGER):
+        return {FlagName.ENFORCE_EAGER: True}
     return {}

@@ -2,6 +2,7 @@
 
 import logging
 
+from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
 
 logger = logging.getLogger(__name__)
@@ -20,7 +21,7 @@ def is_tested(version: str) -> bool:
 def unsupported(version: str, reason: str) -> WorkerError:
     tested = " to ".join(f"{major}.{minor}" for major, minor in (TESTED[0], TESTED[-1]))
     return WorkerError(
-        "vllm_unsupported",
+        Code.VLLM_UNSUPPORTED,
         f"vLLM {version} does not work with this worker: {reason}",
         f"Install vLLM {tested}, or build the image with that VLLM_VERSION.",
         Blame.DEPLOYMENT,

@@ -14,8 +14,9 @@ _USUAL_KEYS = frozenset({"tokens", "finish_reason"})
 
 
 class Aggregate:
-    def __init__(self) -> None:
-        self._log: Any = None  # the first output shows which kind of job this is
+    def __init__(self, *, merge: bool = True) -> None:
+        """`merge` is for the engine's own outputs, the first of which shows the kind of job."""
+        self._log: Any = None if merge else _PlainLog()
 
     def add(self, output: Output) -> None:
         """Raises WorkerError as soon as the result no longer fits the platform's limit."""
@@ -71,7 +72,7 @@ class _TokenLog:
         return [self._last | {"choices": choices}]
 
 
-def _log_for(first: Output) -> "_TokenLog | EventLog | _PlainLog":
+def _log_for(first: Any) -> "_TokenLog | EventLog | _PlainLog":
     if isinstance(first, list):
         return EventLog(as_text=False)
     if isinstance(first, str):

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.jobs.refusals import invalid, refuse
 from vllm_worker.jobs.request import JobContext
@@ -44,7 +45,7 @@ def from_reply(status: int, body: bytes, context: JobContext) -> WorkerError:
 
 def cut_short() -> WorkerError:
     message = "The engine's reply ended before it was complete."
-    return WorkerError("reply_cut_short", message, _RETRY, Blame.HOST)
+    return WorkerError(Code.REPLY_CUT_SHORT, message, _RETRY, Blame.HOST)
 
 
 def _readable(message: str) -> str:
@@ -67,34 +68,34 @@ def _field_path(place: str) -> str:
 def _classify(status: int, message: str, context: JobContext) -> WorkerError:
     if status == 404 and "model" in message:
         names = ", ".join(dict.fromkeys((context.served_model, *context.other_models)))
-        return refuse("unknown_model", message, f'Leave "model" out, or use one of: {names}.')
+        return refuse(Code.UNKNOWN_MODEL, message, f'Leave "model" out, or use one of: {names}.')
     if _MEDIA_REFUSED.search(message):
         return refuse(
-            "media_refused",
+            Code.MEDIA_REFUSED,
             message,
             "Use a public URL or a base64 data: URL. The endpoint's owner can allow more with "
             "ALLOW_PRIVATE_MEDIA_URLS, ALLOWED_LOCAL_MEDIA_PATH or ALLOWED_MEDIA_DOMAINS.",
         )
     if _MEDIA_FAILED.search(message):
         hint = "Check that the URL serves the file, or send it as a base64 data: URL."
-        return refuse("media_unreadable", message, hint)
+        return refuse(Code.MEDIA_UNREADABLE, message, hint)
     if "trust-request-chat-template" in message:
         hint = "Leave it out, or have the endpoint's owner set TRUST_REQUEST_CHAT_TEMPLATE=true."
-        return refuse("unsupported_field", "Jobs may not bring a chat template.", hint)
+        return refuse(Code.UNSUPPORTED_FIELD, "Jobs may not bring a chat template.", hint)
     if "provide a chat template" in message or (
         "chat template" in message and not context.has_chat_template
     ):
         return refuse(
-            "no_chat_template",
+            Code.NO_CHAT_TEMPLATE,
             f"{context.served_model} has no chat template, so it cannot take messages.",
             'Send a plain "prompt", or set CUSTOM_CHAT_TEMPLATE to a Jinja template or its path.',
         )
     if not (400 <= status < 500 or status == 501) or status == 429:
-        return WorkerError("engine_error", message, _RETRY, Blame.HOST)
+        return WorkerError(Code.ENGINE_ERROR, message, _RETRY, Blame.HOST)
     if _TOO_LONG.search(message):
         hint = "Shorten the prompt or lower max_tokens; the owner can raise MAX_MODEL_LEN."
-        return refuse("context_too_long", message, hint)
+        return refuse(Code.CONTEXT_TOO_LONG, message, hint)
     if "tool-call-parser" in message:
         hint = "The endpoint's owner must set ENABLE_AUTO_TOOL_CHOICE=true and TOOL_CALL_PARSER."
-        return refuse("unsupported_field", message, hint)
+        return refuse(Code.UNSUPPORTED_FIELD, message, hint)
     return invalid(message, "Correct the request; sent again as it is, it will fail again.")

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from vllm_worker.codes import Code
 from vllm_worker.errors import WorkerError
 from vllm_worker.jobs.refusals import invalid, refuse
 from vllm_worker.jobs.request import Json
@@ -51,7 +52,7 @@ def check_values(value: object, *, bound_integers: bool = False) -> None:
 
 def too_deep() -> WorkerError:
     return refuse(
-        "limit_exceeded",
+        Code.LIMIT_EXCEEDED,
         f"The input is nested more than {MAX_NESTING} levels deep.",
         "Flatten it; in a JSON schema, use $ref for repeated parts.",
     )
@@ -60,7 +61,7 @@ def too_deep() -> WorkerError:
 def check_size(body: bytes) -> None:
     if len(body) > MAX_REQUEST_BYTES:
         raise refuse(
-            "limit_exceeded",
+            Code.LIMIT_EXCEEDED,
             f"The request is {len(body):,} bytes; the limit is {MAX_REQUEST_BYTES:,}.",
             "Split it, or send media by URL.",
         )
@@ -89,10 +90,10 @@ def count_sequences(body: Json) -> tuple[int, int]:
     prompts = len(batch) if is_batch and isinstance(batch, list) else 1
     n = _whole_number(body.get("n"))
     if n > MAX_N:
-        raise refuse("limit_exceeded", f'"n" is above {MAX_N}.', "Spread it over several jobs.")
+        raise refuse(Code.LIMIT_EXCEEDED, f'"n" is above {MAX_N}.', "Spread it over several jobs.")
     if prompts * n > MAX_SEQUENCES:
         raise refuse(
-            "limit_exceeded",
+            Code.LIMIT_EXCEEDED,
             f"{prompts} prompts with n={n} make more than {MAX_SEQUENCES} sequences.",
             "Spread them over several jobs.",
         )
@@ -119,7 +120,7 @@ def fits_chunk(output: object) -> bool:
 
 def result_too_large(what: str = "The result", limit: int = MAX_RESULT_BYTES) -> WorkerError:
     return refuse(
-        "result_too_large",
+        Code.RESULT_TOO_LARGE,
         f"{what} is larger than the platform carries ({round(limit / 1e6)} MB).",
         "Ask for less in one job: fewer inputs, choices, tokens or logprobs.",
     )

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from vllm_worker.codes import Code
 from vllm_worker.errors import WorkerError
 from vllm_worker.jobs.refusals import invalid, quote, refuse, unknown_field
 from vllm_worker.jobs.request import CHAT, COMPLETIONS, JobContext, Json
@@ -81,7 +82,7 @@ def _translate_sampling_params(fields: Json, route: str) -> None:
         del fields["detokenize"]
     if "best_of" in fields and unquote(fields.pop("best_of")) != unquote(fields.get("n", 1)):
         raise refuse(
-            "unsupported_field",
+            Code.UNSUPPORTED_FIELD,
             '"best_of" differs from "n", and vLLM no longer picks among candidates.',
             'Ask for "n" choices with "logprobs", and pick one yourself.',
         )
@@ -112,7 +113,7 @@ def _not_a_field(name: str, route: str, context: JobContext) -> WorkerError:
         message, hint = "is a sampling parameter that vLLM does not take per request", "Remove it."
     else:
         return unknown_field(name, _known_names(route, context))
-    return refuse("unsupported_field", f"{quote(name)} {message}.", hint)
+    return refuse(Code.UNSUPPORTED_FIELD, f"{quote(name)} {message}.", hint)
 
 
 def _nothing_to_run(fields: Json, context: JobContext) -> WorkerError:

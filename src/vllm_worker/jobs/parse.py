@@ -15,17 +15,21 @@ from vllm_worker.jobs.values import as_object, as_type, put, unquote
 logger = logging.getLogger(__name__)
 
 
-def parse_job(job_input: object, context: JobContext) -> Request:
-    """Raises WorkerError for a job that cannot run. `job_input` is left as it was."""
+def parse_job(job_input: object, context: JobContext, *, stream: bool | None = None) -> Request:
+    """Raises WorkerError for a job that cannot run. `job_input` is left as it was.
+
+    `stream=False` asks for a whole reply whatever the input says. True makes a stream the
+    default of a native job; a route's body is an API's own, and keeps that API's default.
+    """
     limits.check_values(job_input)
     job = as_object("input", job_input)
     if job.keys() == {"input"} and isinstance(job["input"], dict):
         job = job["input"]  # the SDK's clients wrap their argument, and so did the caller
     if job.get("openai_route") or job.get("openai_input"):
-        return _routed(job, "openai_route", "openai_input", context)
+        return _routed(job, "openai_route", "openai_input", context, stream)
     if job.get("route"):
-        return _routed(job, "route", "body", context)
-    return _native(job, context)
+        return _routed(job, "route", "body", context, stream)
+    return _native(job, context, stream)
 
 
 def parse_http(method: str, path: str, query: str, body: bytes, context: JobContext) -> Request:
@@ -42,11 +46,16 @@ def parse_http(method: str, path: str, query: str, body: bytes, context: JobCont
     except ValueError:
         raise invalid("The body is not valid JSON.", "Send a JSON object in UTF-8.") from None
     limits.check_values(fields)
-    return _request(target, _prepared(as_object("body", fields), target, context))
+    fields = _prepared(as_object("body", fields), target, context)
+    return _request(target, fields, hide_usage=_ask_for_usage(fields, target.route))
 
 
-def _native(job: Json, context: JobContext) -> Request:
+def _native(job: Json, context: JobContext, stream: bool | None) -> Request:
     route, body = native_body(job, context)
+    if stream:
+        body.setdefault("stream", True)
+    elif stream is False:
+        _unstream(body)
     target = find_target(route, "POST", True, context)
     body["model"] = body.get("model") or context.served_model
     hide_usage = False
@@ -57,7 +66,9 @@ def _native(job: Json, context: JobContext) -> Request:
     return _request(target, body, native=True, hide_usage=hide_usage)
 
 
-def _routed(job: Json, route_key: str, body_key: str, context: JobContext) -> Request:
+def _routed(
+    job: Json, route_key: str, body_key: str, context: JobContext, stream: bool | None
+) -> Request:
     address = as_type(route_key, job.get(route_key) or CHAT, {"string"})
     method = as_type("method", job.get("method") or "", {"string"}).strip().upper()
     body = as_object(body_key, job.get(body_key))
@@ -66,7 +77,14 @@ def _routed(job: Json, route_key: str, body_key: str, context: JobContext) -> Re
     if target.method == "GET":
         return _request(target, None)
     body = _prepared(body, target, context)
+    if stream is False:
+        _unstream(body)
     return _request(target, body, hide_usage=_ask_for_usage(body, target.route))
+
+
+def _unstream(body: Json) -> None:
+    body.pop("stream", None)
+    body.pop("stream_options", None)
 
 
 def _adopt_misplaced(job: Json, body: Json, target: Target, context: JobContext) -> None:

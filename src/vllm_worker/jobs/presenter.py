@@ -4,6 +4,7 @@ import re
 
 import msgspec
 
+from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.jobs import engine_errors, limits, sse
 from vllm_worker.jobs.event_stream import EventStream
@@ -12,6 +13,7 @@ from vllm_worker.jobs.request import (
     COMPLETIONS,
     MESSAGES,
     RESPONSES,
+    Headers,
     JobContext,
     Output,
     Request,
@@ -41,10 +43,13 @@ class Presenter:
     After `end`, call `take` until it returns nothing or raises.
     """
 
+    is_paced = True
+
     def __init__(self, request: Request, context: JobContext) -> None:
-        self._request = request
+        self.request = request
         self._context = context
-        self._status = 0
+        self.status = 0
+        self.headers: Headers = ()
         self._content_type = ""
         self._stream: TokenStream | EventStream | None = None
         self._awaited = _LAST_EVENTS.get(request.route)  # None once a stream is complete
@@ -61,12 +66,16 @@ class Presenter:
         """Input and output tokens, as of the last `take`."""
         return self._stream.usage if self._stream else self._whole_usage
 
-    def start(self, status: int, content_type: str) -> None:
-        self._status, self._content_type = status, content_type
+    @property
+    def has_failed(self) -> bool:
+        return self.status >= 400
+
+    def start(self, status: int, content_type: str, headers: Headers = ()) -> None:
+        self.status, self._content_type, self.headers = status, content_type, headers
         if status != 200 or not content_type.startswith("text/event-stream"):
             return
         self._bound = limits.MAX_BACKLOG_BYTES
-        request, context = self._request, self._context
+        request, context = self.request, self._context
         if request.native and context.native_stream_format == "tokens":
             self._stream = TokenStream(request)
         else:
@@ -108,12 +117,12 @@ class Presenter:
             raise limits.result_too_large()
         if not self._ended:
             return
-        if not self._status:
+        if not self.status:
             raise engine_errors.cut_short()
         body = bytes(self._buffer)
-        if self._status >= 300:
-            raise engine_errors.from_reply(self._status, body, self._context)
-        outputs.append(whole_output(body, self._content_type, self._request, self._context))
+        if self.status >= 300:
+            raise engine_errors.from_reply(self.status, body, self._context)
+        outputs.append(whole_output(body, self._content_type, self.request, self._context))
         self._whole_usage = read_usage(outputs[0])
 
     def _take_events(self, stream: TokenStream | EventStream, outputs: list[Output]) -> None:
@@ -130,7 +139,7 @@ class Presenter:
                 self._awaited = None
         if self.overflowed:
             raise WorkerError(
-                "stream_backlog",
+                Code.STREAM_BACKLOG,
                 f"Over {self._bound // 1_000_000} MB of this stream waited for the platform.",
                 "Send the job again; fewer choices or logprobs make a lighter stream.",
                 Blame.HOST,

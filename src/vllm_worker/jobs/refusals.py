@@ -4,6 +4,7 @@ import difflib
 import json
 from collections.abc import Iterable
 
+from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
 
 _QUOTED_CHARACTERS = 80
@@ -14,7 +15,7 @@ def refuse(code: str, message: str, hint: str) -> WorkerError:
 
 
 def invalid(message: str, hint: str) -> WorkerError:
-    return refuse("invalid_request", message, hint)
+    return refuse(Code.INVALID_REQUEST, message, hint)
 
 
 def quote(text: str) -> str:
@@ -33,4 +34,4 @@ def unknown_field(name: str, known: Iterable[str]) -> WorkerError:
     names = sorted(known)
     match = nearest(name, names)
     hint = f'Did you mean "{match}"?' if match else f"Use one of: {', '.join(names)}."
-    return refuse("unknown_field", f"{quote(name)} is not a field or sampling parameter.", hint)
+    return refuse(Code.UNKNOWN_FIELD, f"{quote(name)} is not a field or sampling parameter.", hint)

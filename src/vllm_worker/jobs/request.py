@@ -1,11 +1,12 @@
 """The one kind of request that every job shape becomes."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 Json = dict[str, Any]
-Output = Json | list[Any] | str
+Output = Json | list[Any] | str | bytes  # bytes only for HTTP
+Headers = Sequence[tuple[bytes, bytes]]
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"

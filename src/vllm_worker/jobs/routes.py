@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from vllm_worker.codes import Code
 from vllm_worker.errors import WorkerError
 from vllm_worker.jobs.refusals import invalid, nearest, quote, refuse
 from vllm_worker.jobs.request import CHAT, COMPLETIONS, MESSAGES, RESPONSES, JobContext
@@ -47,7 +48,7 @@ def find_target(address: str, method: str | None, has_body: bool, context: JobCo
         raise _unknown_route(path, context)
     if not _is_open(route, path, context):
         raise refuse(
-            "route_not_allowed",
+            Code.ROUTE_NOT_ALLOWED,
             f"{route} is not open to callers: only inference and read-only routes are.",
             "The endpoint's owner can open it by adding it to ALLOWED_ROUTES.",
         )
@@ -57,7 +58,7 @@ def find_target(address: str, method: str | None, has_body: bool, context: JobCo
         method = next((name for name in preferred if name in methods), preferred[0])
     if method not in methods:
         raise refuse(
-            "method_not_allowed",
+            Code.METHOD_NOT_ALLOWED,
             f"{route} does not take the method {quote(method)}.",
             f"Use {' or '.join(sorted(methods))}.",
         )
@@ -89,7 +90,7 @@ def _unknown_route(path: str, context: JobContext) -> WorkerError:
     match = nearest(path, routes, cutoff=0.8)
     guess = f"Did you mean {match}? " if match else ""
     return refuse(
-        "unknown_route",
+        Code.UNKNOWN_ROUTE,
         f"{quote(path)} is not a route of this worker with this model.",
         f"{guess}Its routes are: {', '.join(routes)}.",
     )

@@ -3,6 +3,7 @@
 import functools
 import logging
 
+from vllm_worker.codes import Code
 from vllm_worker.errors import WorkerError
 from vllm_worker.jobs.refusals import invalid, refuse, unknown_field
 from vllm_worker.jobs.request import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Json
@@ -80,7 +81,7 @@ def _with_schema_in_place(response_format: Json) -> Json:
 def _not_enforced(name: str, route: str) -> WorkerError:
     own = _OWN_SPELLING.get(route)
     return refuse(
-        "unsupported_field",
+        Code.UNSUPPORTED_FIELD,
         f'{route} does not enforce "{name}" or its older spellings.',
         f"Use {own} on this route." if own else f"Use {CHAT} or {COMPLETIONS}.",
     )

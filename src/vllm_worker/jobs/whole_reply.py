@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from vllm_worker.codes import Code
 from vllm_worker.jobs import engine_errors
 from vllm_worker.jobs.refusals import refuse
 from vllm_worker.jobs.request import JobContext, Json, Output, Request
@@ -17,7 +18,7 @@ def whole_output(body: bytes, content_type: str, request: Request, context: JobC
         return body.decode(errors="replace") or {"status": "ok"}
     if "json" not in content_type:
         raise refuse(
-            "unsupported_field",
+            Code.UNSUPPORTED_FIELD,
             "The reply is binary, and a job's output must be JSON.",
             'Set "encoding_format" to "float" or "base64".',
         )

@@ -6,15 +6,16 @@ from contextlib import contextmanager
 from typing import Any
 
 from vllm_worker.facts import Facts, Flag
+from vllm_worker.flag_names import FlagName
 from vllm_worker.logs import is_secret
 from vllm_worker.settings.lora import parse_lora_modules
 from vllm_worker.settings.values import BadValue, convert
 
-_LONGEST_SHOWN = 80
+_LONGEST_SHOWN = 200
 # vLLM reads "any string" here, but without a plugin it refuses all but its own, and late.
 _PLUGIN_FLAGS = {
-    "tool_call_parser": "tool_parser_plugin",
-    "reasoning_parser": "reasoning_parser_plugin",
+    FlagName.TOOL_CALL_PARSER: FlagName.TOOL_PARSER_PLUGIN,
+    FlagName.REASONING_PARSER: FlagName.REASONING_PARSER_PLUGIN,
 }
 
 
@@ -40,7 +41,7 @@ class Draft:
 
     def read(self, shape: Flag, value: object, source: str) -> Any:
         with self.checking(source, value):
-            if shape.name == "lora_modules":
+            if shape.name == FlagName.LORA_MODULES:
                 return parse_lora_modules(value)
             return convert(shape, value)
         return None

@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 
+from vllm_worker.flag_names import FlagName
 from vllm_worker.settings.draft import Draft
-from vllm_worker.settings.values import COUNT, TEXT, clean
+from vllm_worker.settings.values import COUNT, TEXT
+from vllm_worker.variable_text import clean
 
 _SPECULATIVE_KEYS = {
     "SPECULATIVE_METHOD": "method",
@@ -16,14 +18,14 @@ _SPECULATIVE_KEYS = {
 }
 # vLLM's own shorthands, folded in so that the store finds every draft model in one place.
 _SHORTHANDS = {
-    "spec_method": "method",
-    "spec_model": "model",
-    "spec_tokens": "num_speculative_tokens",
+    FlagName.SPEC_METHOD: "method",
+    FlagName.SPEC_MODEL: "model",
+    FlagName.SPEC_TOKENS: "num_speculative_tokens",
 }
-_RENAMED = {
-    "VLLM_ATTENTION_BACKEND": "attention_backend",
-    "OVERRIDE_POOLER_CONFIG": "pooler_config",
-    "CUDA_GRAPH_SIZES": "cudagraph_capture_sizes",
+_RENAMED: dict[str, str] = {
+    "VLLM_ATTENTION_BACKEND": FlagName.ATTENTION_BACKEND,
+    "OVERRIDE_POOLER_CONFIG": FlagName.POOLER_CONFIG,
+    "CUDA_GRAPH_SIZES": FlagName.CUDAGRAPH_CAPTURE_SIZES,
 }
 _TASKS = {
     "generate": {"runner": "generate"},
@@ -88,7 +90,7 @@ def apply_renamed(draft: Draft, given: Mapping[str, str]) -> None:
         if name in given and flag in draft.facts.flags:
             draft.give(flag, given[name], name)
     if clean(given.get("LOAD_FORMAT", "")).lower() == "bitsandbytes":
-        draft.give("quantization", "bitsandbytes", "LOAD_FORMAT")
+        draft.give(FlagName.QUANTIZATION, "bitsandbytes", "LOAD_FORMAT")
     task = clean(given.get("TASK", "auto")).lower()
     for flag, value in _TASKS.get(task, {}).items():
         draft.give(flag, value, "TASK")
@@ -99,22 +101,22 @@ def apply_renamed(draft: Draft, given: Mapping[str, str]) -> None:
 
 def apply_speculation(draft: Draft, given: Mapping[str, str]) -> None:
     """Fold single variables into SPECULATIVE_CONFIG."""
-    shapes = {"method": draft.facts.flags["spec_method"], "model": TEXT}
+    shapes = {"method": draft.facts.flags[FlagName.SPEC_METHOD], "model": TEXT}
     old = {
         name: value
         for name, key in _SPECULATIVE_KEYS.items()
         if (value := draft.read(shapes.get(key, COUNT), given.get(name), name)) is not None
     }
-    if old and "speculative_config" in draft.flags:
-        winner = draft.sources["speculative_config"]
+    if old and FlagName.SPECULATIVE_CONFIG in draft.flags:
+        winner = draft.sources[FlagName.SPECULATIVE_CONFIG]
         draft.warnings.append(f"Ignored: {', '.join(old)}. {winner} is set.")
         old = {}
     for flag, key in _SHORTHANDS.items():
         if flag in draft.flags:
             value, source = draft.flags.pop(flag), draft.sources.pop(flag)
-            draft.add_key("speculative_config", key, value, source)
+            draft.add_key(FlagName.SPECULATIVE_CONFIG, key, value, source)
     for name, value in old.items():
-        draft.add_key("speculative_config", _SPECULATIVE_KEYS[name], value, name)
+        draft.add_key(FlagName.SPECULATIVE_CONFIG, _SPECULATIVE_KEYS[name], value, name)
     if old:
         _infer_method(draft)
 
@@ -127,7 +129,10 @@ def warn_of_ignored(draft: Draft, given: Mapping[str, str]) -> None:
 
 
 def _infer_method(draft: Draft) -> None:
-    config, names = draft.flags.pop("speculative_config"), draft.sources.pop("speculative_config")
+    config, names = (
+        draft.flags.pop(FlagName.SPECULATIVE_CONFIG),
+        draft.sources.pop(FlagName.SPECULATIVE_CONFIG),
+    )
     if config.get("model", "").lower() in ("[ngram]", "ngram"):
         del config["model"]
         config.setdefault("method", "ngram")
@@ -138,4 +143,4 @@ def _infer_method(draft: Draft) -> None:
     elif config.get("method") == "ngram" and "num_speculative_tokens" not in config:
         draft.faults.append(f"{names}: n-gram speculation also needs NUM_SPECULATIVE_TOKENS.")
     else:
-        draft.put("speculative_config", config, names)
+        draft.put(FlagName.SPECULATIVE_CONFIG, config, names)

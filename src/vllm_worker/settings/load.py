@@ -1,39 +1,90 @@
 """Gather the sources in order of precedence, then check the whole."""
 
+import contextlib
 import ipaddress
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from vllm_worker.codes import Code
+from vllm_worker.disk import looks_writable
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.facts import Facts, default_local_cache_dir
+from vllm_worker.facts import Facts
+from vllm_worker.flag_names import FlagName
+from vllm_worker.local_disk import default_local_cache_dir, temporary_cache_dir
 from vllm_worker.settings import command_line, legacy, names
 from vllm_worker.settings.chat_template import load_chat_template
 from vllm_worker.settings.draft import Draft, describe_fault
 from vllm_worker.settings.hub_url import split_hub_url
 from vllm_worker.settings.model import OWN_VARIABLES, Settings
-from vllm_worker.settings.values import TEXT, BadValue, convert, is_blank
+from vllm_worker.settings.values import TEXT, BadValue, convert
+from vllm_worker.variable_text import (
+    is_blank,
+    is_service_link,
+    misleading_variables,
+    usable_variables,
+)
 
 DEFAULT_LOCAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _OWN_NAMES = {name for variable in OWN_VARIABLES.values() for name in variable.names.split()}
 _OWN_NAMES |= {names.CONFIG_FILE, names.EXTRA_ARGS}
 # Fields of Settings that vLLM's spelling of flags can set too.
-_ALSO_FLAGS = ("model", "hf_token")
+_ALSO_FLAGS = (FlagName.MODEL, FlagName.HF_TOKEN)
 _NEEDS = {
-    "enable_auto_tool_choice": "tool_call_parser",
-    "enable_log_outputs": "enable_log_requests",
+    FlagName.ENABLE_AUTO_TOOL_CHOICE: FlagName.TOOL_CALL_PARSER,
+    FlagName.ENABLE_LOG_OUTPUTS: FlagName.ENABLE_LOG_REQUESTS,
 }
 
 
 def load_settings(environ: Mapping[str, str], facts: Facts) -> Settings:
     """Raises one WorkerError that lists every fault."""
-    draft = Draft(facts)
-    present = {n: value for n, value in environ.items() if not names.is_service_link(n, value)}
-    given = {name: value for name, value in present.items() if not is_blank(value)}
-    on_platform = "RUNPOD_WEBHOOK_GET_JOB" in given or "RUNPOD_ENDPOINT_ID" in given
+    draft, given, on_platform = Draft(facts), usable_variables(environ), _is_on_platform(environ)
+    own, listener_faults = _gather(draft, environ)
+    legacy.apply_speculation(draft, given)
 
+    legacy.warn_of_ignored(draft, given)
+    _warn_of_unread(draft, given)
+    _settle_model(draft, on_platform)
+    _check_flags(draft)
+    if draft.faults:
+        raise _invalid(draft.faults)
+
+    own.update({name: draft.flags.pop(name) for name in _ALSO_FLAGS if name in draft.flags})
+    own |= _local_disk(own.get("local_cache_dir") or default_local_cache_dir(given), draft)
+    if on_platform or "KUBERNETES_SERVICE_HOST" in environ:
+        own.setdefault("host", "0.0.0.0")
+    consumed = _OWN_NAMES | (legacy.TRANSLATED.keys() - facts.variables)
+    ours_alone = {name for name in consumed if name.startswith("VLLM_") and name in environ}
+    return Settings(
+        **own,
+        flags=draft.flags,
+        on_platform=on_platform,
+        variables={name: given[name] for name in given.keys() - _settable(facts)},
+        engine_env_removals=tuple(sorted(misleading_variables(environ) | ours_alone)),
+        sources=draft.sources,
+        warnings=tuple(dict.fromkeys(draft.warnings)),
+        listener_faults=tuple(listener_faults),
+    )
+
+
+def _is_on_platform(environ: Mapping[str, str]) -> bool:
+    return not all(
+        is_blank(environ.get(n)) for n in ("RUNPOD_WEBHOOK_GET_JOB", "RUNPOD_ENDPOINT_ID")
+    )
+
+
+def flags_despite_faults(environ: Mapping[str, str], facts: Facts) -> Mapping[str, Any]:
+    """The flags that could be read. A node must know its rank even if it cannot start."""
+    draft = Draft(facts)
+    _gather(draft, environ)
+    return draft.flags
+
+
+def _gather(draft: Draft, environ: Mapping[str, str]) -> tuple[dict[str, Any], list[str]]:
+    present = {n: value for n, value in environ.items() if not is_service_link(n, value)}
+    given = usable_variables(environ)
     extra_args, path = (
         draft.read(TEXT, given.get(name), name) for name in (names.EXTRA_ARGS, names.CONFIG_FILE)
     )
@@ -48,31 +99,17 @@ def load_settings(environ: Mapping[str, str], facts: Facts) -> Settings:
     _apply_variables(draft, present)
     own, listener_faults = _read_own(draft, given)
     command_line.apply_extra_args(draft, options)
-    if draft.flags.get("nnodes", 1) > 1:
+    if draft.flags.get(FlagName.NNODES, 1) > 1:
         _apply_multi_node(draft, given)
-    legacy.apply_speculation(draft, given)
+    return own, listener_faults
 
-    legacy.warn_of_ignored(draft, given)
-    _warn_of_unread(draft, given)
-    _settle_model(draft, on_platform)
-    _check_flags(draft)
-    if draft.faults:
-        raise _invalid(draft.faults)
 
-    own.update({name: draft.flags.pop(name) for name in _ALSO_FLAGS if name in draft.flags})
-    own.setdefault("local_cache_dir", default_local_cache_dir(given))
-    if on_platform or "KUBERNETES_SERVICE_HOST" in environ:
-        own.setdefault("host", "0.0.0.0")
-    consumed = _OWN_NAMES | (legacy.TRANSLATED.keys() - facts.variables)
-    return Settings(
-        **own,
-        flags=draft.flags,
-        on_platform=on_platform,
-        engine_env_removals=names.engine_env_removals(environ, consumed),
-        sources=draft.sources,
-        warnings=tuple(dict.fromkeys(draft.warnings)),
-        listener_faults=tuple(listener_faults),
-    )
+def _local_disk(chosen: Path, draft: Draft) -> dict[str, Path]:
+    with contextlib.suppress(FileNotFoundError):
+        if not looks_writable(chosen) and looks_writable(spare := temporary_cache_dir()):
+            draft.warnings.append(f"LOCAL_CACHE_DIR ({chosen}) cannot be written; using {spare}.")
+            return {"local_cache_dir": spare, "read_only_cache_dir": chosen}
+    return {"local_cache_dir": chosen}
 
 
 def check_listener(settings: Settings) -> None:
@@ -83,7 +120,7 @@ def check_listener(settings: Settings) -> None:
 
 def _invalid(faults: list[str]) -> WorkerError:
     return WorkerError(
-        "invalid_settings",
+        Code.INVALID_SETTINGS,
         "\n".join(dict.fromkeys(faults)),
         "Correct these in the endpoint's environment variables; docs/configuration.md lists them.",
         Blame.DEPLOYMENT,
@@ -162,26 +199,32 @@ def _repo_on_main(reference: str, instead: str) -> str:
     return repo
 
 
+def _settable(facts: Facts) -> set[str]:
+    spellings = (*names.flag_variables(facts), *names.opposite_variables(facts), *names.ALIASES)
+    return {*_OWN_NAMES, *spellings, *legacy.TRANSLATED}
+
+
 def _warn_of_unread(draft: Draft, given: Mapping[str, str]) -> None:
-    settable = _OWN_NAMES | {*names.flag_variables(draft.facts), *names.ALIASES, *legacy.TRANSLATED}
-    settable.update(names.opposite_variables(draft.facts))
     listener = {name.upper() for name in draft.facts.flags if names.is_listener_flag(name)}
     for name in sorted((listener - _OWN_NAMES) & given.keys()):
         draft.warnings.append(f"{name} is ignored: it sets up the listener of `vllm serve`.")
     known = {*legacy.IGNORED, *draft.facts.variables, *listener}
-    for name, meant in names.near_misses(sorted(given), settable, known):
+    for name, meant in names.near_misses(sorted(given), _settable(draft.facts), known):
         if meant not in given:
             draft.warnings.append(f"{name} is not a setting. Did you mean {meant}?")
 
 
 def _settle_model(draft: Draft, on_platform: bool) -> None:
-    if "model" not in draft.flags:
+    if FlagName.MODEL not in draft.flags:
         if on_platform:
             hints = [w for w in draft.warnings if w.endswith("Did you mean MODEL_NAME?")]
             fault = f"MODEL_NAME is not set. It takes a Hub id, such as {DEFAULT_LOCAL_MODEL}."
             draft.faults += [fault, *hints]
-        draft.put("model", DEFAULT_LOCAL_MODEL, "the default for local runs")
-    for name, revision_flag in (("model", "revision"), ("tokenizer", "tokenizer_revision")):
+        draft.put(FlagName.MODEL, DEFAULT_LOCAL_MODEL, "the default for local runs")
+    for name, revision_flag in (
+        (FlagName.MODEL, FlagName.REVISION),
+        (FlagName.TOKENIZER, FlagName.TOKENIZER_REVISION),
+    ):
         if name not in draft.flags:
             continue
         with draft.checking(draft.sources[name], draft.flags[name]):
@@ -190,29 +233,35 @@ def _settle_model(draft: Draft, on_platform: bool) -> None:
                 raise BadValue(f"names another revision than {draft.sources[revision_flag]}")
             if revision:
                 draft.put(revision_flag, revision, draft.sources[name])
-    if "served_model_name" not in draft.flags:
-        draft.put("served_model_name", [draft.flags["model"]], draft.sources["model"])
+    if FlagName.SERVED_MODEL_NAME not in draft.flags:
+        draft.put(
+            FlagName.SERVED_MODEL_NAME, [draft.flags[FlagName.MODEL]], draft.sources[FlagName.MODEL]
+        )
 
 
 def _check_flags(draft: Draft) -> None:
     flags, sources = draft.flags, draft.sources
-    draft.refine("hf_token", _token)
-    draft.refine("chat_template", lambda text: load_chat_template(text, draft.facts.chat_templates))
-    draft.refine("speculative_config", lambda config: _speculation(config, draft))
+    draft.refine(FlagName.HF_TOKEN, _token)
+    draft.refine(
+        FlagName.CHAT_TEMPLATE, lambda text: load_chat_template(text, draft.facts.chat_templates)
+    )
+    draft.refine(FlagName.SPECULATIVE_CONFIG, lambda config: _speculation(config, draft))
     draft.check_parser_names()
     for name, needed in _NEEDS.items():
         if flags.get(name) and not flags.get(needed):
             draft.faults.append(f"{sources[name]} needs {needed.upper()} to be set too.")
-    if flags.get("node_rank", 0) >= flags.get("nnodes", 1):
-        draft.faults.append(f"{sources['node_rank']} must be below NNODES; ranks start at 0.")
-    if "lora_modules" in flags and not flags.get("enable_lora"):
-        if "enable_lora" in flags:  # the console's default
-            draft.warnings.append(f"{sources['lora_modules']} is set, so LoRA is turned on.")
-        draft.put("enable_lora", True, sources["lora_modules"])
-    for adapter in flags.get("lora_modules", ()):
-        if adapter["name"] in flags["served_model_name"]:
+    if flags.get(FlagName.NODE_RANK, 0) >= flags.get(FlagName.NNODES, 1):
+        draft.faults.append(
+            f"{sources[FlagName.NODE_RANK]} must be below NNODES; ranks start at 0."
+        )
+    if FlagName.LORA_MODULES in flags and not flags.get(FlagName.ENABLE_LORA):
+        if FlagName.ENABLE_LORA in flags:  # the console's default
+            draft.warnings.append(f"{sources[FlagName.LORA_MODULES]} is set, so LoRA is turned on.")
+        draft.put(FlagName.ENABLE_LORA, True, sources[FlagName.LORA_MODULES])
+    for adapter in flags.get(FlagName.LORA_MODULES, ()):
+        if adapter["name"] in flags[FlagName.SERVED_MODEL_NAME]:
             fault = f"gives an adapter the served model's own name, {adapter['name']}"
-            draft.faults.append(f"{sources['lora_modules']} {fault}.")
+            draft.faults.append(f"{sources[FlagName.LORA_MODULES]} {fault}.")
 
 
 def _speculation(config: dict[str, Any], draft: Draft) -> dict[str, Any]:
@@ -220,6 +269,8 @@ def _speculation(config: dict[str, Any], draft: Draft) -> dict[str, Any]:
     if isinstance(config.get("model"), str):
         config["model"] = _repo_on_main(config["model"], "revision in SPECULATIVE_CONFIG")
     if "method" in config:
-        source = f"method in {draft.sources['speculative_config']}"
-        config["method"] = draft.read(draft.facts.flags["spec_method"], config["method"], source)
+        source = f"method in {draft.sources[FlagName.SPECULATIVE_CONFIG]}"
+        config["method"] = draft.read(
+            draft.facts.flags[FlagName.SPEC_METHOD], config["method"], source
+        )
     return config

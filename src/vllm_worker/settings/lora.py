@@ -5,7 +5,8 @@ import re
 from typing import Any
 
 from vllm_worker.settings.hub_url import split_hub_url
-from vllm_worker.settings.values import BadValue, clean, is_blank, nearest, parse_json
+from vllm_worker.settings.values import BadValue, nearest, parse_json
+from vllm_worker.variable_text import clean, is_blank
 
 _KEYS = ("name", "path", "base_model_name", "is_3d_lora_weight")
 _QUOTED = r"""(?:'[^']*'|"[^"]*")"""

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr
 
-from vllm_worker.facts import Flag, default_local_cache_dir
+from vllm_worker.facts import Flag
+from vllm_worker.local_disk import default_local_cache_dir
 from vllm_worker.settings.values import COUNT, TEXT
 
 _LIST = Flag("list", "str", words="many")
@@ -66,6 +67,15 @@ class Settings(BaseModel):
         Variable("MODEL_REFRESH", _SWITCH, "At start, follow a cached branch that has moved."),
     ] = False
 
+    handler_file: Annotated[
+        str | None,
+        Variable(
+            "HANDLER_FILE",
+            TEXT,
+            "The Python file with [your handler](handlers.md), for the `vllm-worker` commands.",
+            default="`handler.py` of the image or the checkout",
+        ),
+    ] = None
     max_concurrency: Annotated[
         int, Variable("MAX_CONCURRENCY", COUNT, "Jobs that one worker runs at once.")
     ] = 30
@@ -158,6 +168,10 @@ class Settings(BaseModel):
     # The vLLM flags that the user set, by snake_case name, as JSON values.
     flags: Mapping[str, Any] = Field(default_factory=dict)
     on_platform: bool = False
+    # The rest of the owner's environment, for the variables that other libraries define.
+    variables: Mapping[str, str] = Field(default_factory=dict, repr=False)
+    # Where LOCAL_CACHE_DIR was meant to be, if that cannot be written. It may still hold models.
+    read_only_cache_dir: Path | None = None
     # Variables that would crash or mislead vLLM; to be deleted before it is imported.
     engine_env_removals: tuple[str, ...] = ()
     # Field or flag name -> where its value came from.

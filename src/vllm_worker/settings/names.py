@@ -1,34 +1,31 @@
 """Which variables stand for which of vLLM's flags, and which only look as if they did."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 
 from vllm_worker.facts import Facts
+from vllm_worker.flag_names import FlagName
 from vllm_worker.settings.legacy import IGNORED
-from vllm_worker.settings.values import clean, is_blank
 
 # worker-vllm's names. Each wins over the flag's own.
 ALIASES = {
-    "MODEL_REVISION": "revision",
-    "TOKENIZER_NAME": "tokenizer",
-    "OPENAI_SERVED_MODEL_NAME_OVERRIDE": "served_model_name",
-    "CUSTOM_CHAT_TEMPLATE": "chat_template",
-    "OPENAI_RESPONSE_ROLE": "response_role",
+    "MODEL_REVISION": FlagName.REVISION,
+    "TOKENIZER_NAME": FlagName.TOKENIZER,
+    "OPENAI_SERVED_MODEL_NAME_OVERRIDE": FlagName.SERVED_MODEL_NAME,
+    "CUSTOM_CHAT_TEMPLATE": FlagName.CHAT_TEMPLATE,
+    "OPENAI_RESPONSE_ROLE": FlagName.RESPONSE_ROLE,
 }
 CONFIG_FILE = "VLLM_CONFIG_FILE"
 EXTRA_ARGS = "VLLM_EXTRA_ARGS"
 # Cluster launchers set these on single machines too.
-MULTI_NODE_FLAGS = ("node_rank", "master_addr", "master_port")
+MULTI_NODE_FLAGS = (FlagName.NODE_RANK, FlagName.MASTER_ADDR, FlagName.MASTER_PORT)
 
 _LISTENER_FLAG = re.compile(
     r"host|port|uds|api_key|root_path|headless|api_server_count|grpc.*|h11_.*|ssl_.*"
     r"|enable_ssl_refresh|.*uvicorn.*|disable_access_log_for_endpoints|.*_supervisor_.*"
     r"|data_parallel_multi_port_external_lb"
 )
-# Kubernetes describes each Service to every pod: one named `vllm` sets VLLM_PORT=tcp://...
-_SERVICE_ADDRESS = re.compile(r"(tcp|udp|sctp)://\S+:\d+")
-_SERVICE_NAME = re.compile(r".+_(SERVICE_(HOST|PORT(_\w+)?)|PORT_\d+_(TCP|UDP|SCTP)(_\w+)?)")
 _OTHER_TOOLS = ("RUNPOD_", "NVIDIA_", "NV_", "CUDA_", "NCCL_", "AWS_", "TOS_", "DOWNLOADER_")
 _MISTAKEN = {
     "MODEL": "MODEL_NAME",
@@ -55,7 +52,8 @@ def flag_variables(facts: Facts) -> dict[str, str]:
     return {
         _variable(option): name
         for name, flag in facts.flags.items()
-        if name not in ("model", "config", "hf_token") and not is_listener_flag(name)
+        if name not in (FlagName.MODEL, FlagName.CONFIG, FlagName.HF_TOKEN)
+        and not is_listener_flag(name)
         for option in flag.options
         if option.startswith("--")
     }
@@ -75,22 +73,6 @@ def opposite_variables(facts: Facts) -> dict[str, str]:
 
 def _variable(option: str) -> str:
     return option.removeprefix("--").replace("-", "_").upper()
-
-
-def is_service_link(name: str, value: str) -> bool:
-    is_address = name.endswith("_PORT") and _SERVICE_ADDRESS.fullmatch(value)
-    return bool(is_address or _SERVICE_NAME.fullmatch(name))
-
-
-def engine_env_removals(environ: Mapping[str, str], consumed: Iterable[str]) -> tuple[str, ...]:
-    """Variables that vLLM, torch or the Hub client would read for themselves, and misread."""
-    removals = {name for name in consumed if name.startswith("VLLM_") and name in environ}
-    for name, value in environ.items():
-        # "none" is one of the choices of some of vLLM's own variables.
-        is_junk = (is_blank(value) and clean(value) != "none") or is_service_link(name, value)
-        if is_junk and name.startswith(("VLLM_", "HF_", "HUGGINGFACE_", "MASTER_")):
-            removals.add(name)
-    return tuple(sorted(removals))
 
 
 def near_misses(

@@ -11,17 +11,16 @@ from fractions import Fraction
 from typing import Any
 
 from vllm_worker.facts import Flag
+from vllm_worker.flag_names import FlagName
+from vllm_worker.variable_text import BLANK_WORDS, clean
 
-_QUOTES = {'"': '"', "'": "'", "`": "`", "\u201c": "\u201d", "\u2018": "\u2019"}
-_PADDING = " \t\r\n\xa0\u200b\ufeff"
-_NOTHING = ("", "none", "null", "undefined")
 _TRUE = ("true", "1", "yes", "y", "on")
 _FALSE = ("false", "0", "no", "n", "off")
 # As in vLLM: lower case is decimal, upper case is binary.
 _SIZE = re.compile(r"\b(\d+(?:\.\d+)?)([kKmMgGtT])\b")
 _JSON_STRING = re.compile(r'("(?:[^"\\]|\\.)*")')
 # vLLM states no lower limit for these, yet 0 is a value and not a blank field.
-_ZERO_IS_A_VALUE = ("seed", "max_log_len", "data_parallel_start_rank")
+_ZERO_IS_A_VALUE = (FlagName.SEED, FlagName.MAX_LOG_LEN, FlagName.DATA_PARALLEL_START_RANK)
 
 TEXT = Flag("text", "str")
 COUNT = Flag("count", "int", minimum=1)
@@ -29,21 +28,6 @@ COUNT = Flag("count", "int", minimum=1)
 
 class BadValue(ValueError):
     """The message continues the sentence "NAME=value ..."."""
-
-
-def clean(text: str) -> str:
-    """Drop the spaces and quotes that a form field keeps and a shell would not."""
-    text = text.strip(_PADDING)
-    while len(text) > 1 and _QUOTES.get(text[0]) == text[-1]:
-        inner = text[1:-1]
-        if re.search(f"{text[-1]}[ ,]+{text[0]}", inner) and not re.match(r"\s*[{\[]", inner):
-            break  # "a", "b" is a list of quoted words
-        text = inner.strip(_PADDING)
-    return text
-
-
-def is_blank(value: object) -> bool:
-    return value is None or (isinstance(value, str) and clean(value).lower() in _NOTHING)
 
 
 def nearest(word: str, names: Iterable[str]) -> str:
@@ -112,8 +96,8 @@ def _means_unset(flag: Flag, value: object) -> bool:
     word = value.lower()
     if word == "auto":
         is_a_choice = word in flag.choices and flag.default not in (None, "auto")
-        return not is_a_choice and flag.name != "served_model_name"
-    return word in _NOTHING and word not in flag.choices
+        return not is_a_choice and flag.name != FlagName.SERVED_MODEL_NAME
+    return word in BLANK_WORDS and word not in flag.choices
 
 
 def _scalar(flag: Flag, value: object) -> Any:
@@ -162,7 +146,7 @@ def _number(flag: Flag, text: str) -> int | float | None:
 
 def _is_blank_field(flag: Flag, number: float) -> bool:
     """RunPod's console sends 0 or -1 for a number that was left empty."""
-    if not _within_limits(flag, number) or flag.name == "max_model_len":
+    if not _within_limits(flag, number) or flag.name == FlagName.MAX_MODEL_LEN:
         return True
     if flag.minimum == number:
         return False
@@ -192,7 +176,7 @@ def _items(flag: Flag, value: object) -> list[Any]:
             return _items(flag, parse_json(value))
         value = value[1:-1]
     # A served name may hold spaces.
-    separator = "," if flag.name == "served_model_name" else r"[,\s]"
+    separator = "," if flag.name == FlagName.SERVED_MODEL_NAME else r"[,\s]"
     return [clean(item) for item in re.split(separator, value) if clean(item)]
 
 
@@ -209,7 +193,7 @@ def _json(flag: Flag, value: object) -> Any:
     if isinstance(value, str):
         if value.startswith("{"):
             value = parse_json(value)
-        elif flag.name == "limit_mm_per_prompt":
+        elif flag.name == FlagName.LIMIT_MM_PER_PROMPT:
             value = _counts(value)
         elif flag.kind == "json_or_str" and isinstance(flag.default, str):
             return value

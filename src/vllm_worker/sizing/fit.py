@@ -6,7 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.flag_names import FlagName
 from vllm_worker.sizing.config import Config, expert_count, quantization, stored_dtype, text_model
 from vllm_worker.sizing.parallel import tensor_parallel_size
 
@@ -35,10 +37,10 @@ def check_fit(
     if not gpu_bytes or not _is_predictable(config, flags):
         return
     used = _gpus_used(config, flags, len(gpu_bytes))
-    if used > len(gpu_bytes) * flags.get("nnodes", 1):
+    if used > len(gpu_bytes) * flags.get(FlagName.NNODES, 1):
         return  # Ray's other machines, whose GPUs are not known here
     total = used * max(gpu_bytes)
-    offloaded = used * flags.get("cpu_offload_gb", 0) * 2**30
+    offloaded = used * flags.get(FlagName.CPU_OFFLOAD_GB, 0) * 2**30
     room = (total * usable_share + offloaded) / _share_on_gpus(config, flags)
 
     def loaded(float32_share: float) -> float:
@@ -59,55 +61,62 @@ def check_fit(
     if offloaded:
         message += f" CPU_OFFLOAD_GB adds {_gb(offloaded)}."
     hint = _ways_out(config, flags, idle_gpus=max(0, len(gpu_bytes) - used))
-    raise WorkerError("model_too_large", message, hint, Blame.DEPLOYMENT)
+    raise WorkerError(Code.MODEL_TOO_LARGE, message, hint, Blame.DEPLOYMENT)
 
 
 def _is_predictable(config: Config, flags: Flags) -> bool:
     return not (
         any(text_model(config).get(key) for key in _HOST_TABLES)
-        or _RESHAPING_OVERRIDE.search(json.dumps(flags.get("hf_overrides")))
-        or any(flags.get(f) for f in ("mm_encoder_only", "model_class_overrides", "worker_cls"))
+        or _RESHAPING_OVERRIDE.search(json.dumps(flags.get(FlagName.HF_OVERRIDES)))
+        or any(
+            flags.get(f)
+            for f in (FlagName.MM_ENCODER_ONLY, FlagName.MODEL_CLASS_OVERRIDES, FlagName.WORKER_CLS)
+        )
     )
 
 
 def _gpus_used(config: Config, flags: Flags, gpus_on_node: int) -> int:
     used = tensor_parallel_size(flags, gpus_on_node, config) * flags.get(
-        "pipeline_parallel_size", 1
+        FlagName.PIPELINE_PARALLEL_SIZE, 1
     )
     if expert_count(config):  # replicas share out the experts, which are nearly all the weights
-        used *= flags.get("data_parallel_size", 1) * flags.get("prefill_context_parallel_size", 1)
+        used *= flags.get(FlagName.DATA_PARALLEL_SIZE, 1) * flags.get(
+            FlagName.PREFILL_CONTEXT_PARALLEL_SIZE, 1
+        )
     return int(used)
 
 
 def _share_on_gpus(config: Config, flags: Flags) -> float:
-    partial = flags.get("language_model_only") or 0 in _media_limits(flags)
+    partial = flags.get(FlagName.LANGUAGE_MODEL_ONLY) or 0 in _media_limits(flags)
     share = _LOADED_SHARE_OF_TEXT_PART if partial or "talker_config" in config else _LOADED_SHARE
-    if group := flags.get("offload_group_size"):
+    if group := flags.get(FlagName.OFFLOAD_GROUP_SIZE):
         # With every layer offloaded, some are still on their way in.
-        share *= max(0.01, 1 - flags.get("offload_num_in_group", 1) / group)
+        share *= max(0.01, 1 - flags.get(FlagName.OFFLOAD_NUM_IN_GROUP, 1) / group)
     return share
 
 
 def _media_limits(flags: Flags) -> list[Any]:
-    limits = (flags.get("limit_mm_per_prompt") or {}).values()
+    limits = (flags.get(FlagName.LIMIT_MM_PER_PROMPT) or {}).values()
     return [limit.get("count") if isinstance(limit, dict) else limit for limit in limits]
 
 
 def _growth(config: Config, flags: Flags, float32_share: float) -> float:
     """Bytes in memory for each byte on disk."""
     if quantization(config):
-        return 0.5 if flags.get("quantization_config") else 1  # that flag can halve 8 bits again
+        return (
+            0.5 if flags.get(FlagName.QUANTIZATION_CONFIG) else 1
+        )  # that flag can halve 8 bits again
     parameters = float32_share / 4 + (1 - float32_share) / 2
     return parameters * _bytes_a_parameter(flags)
 
 
 def _bytes_a_parameter(flags: Flags) -> float:
-    method = flags.get("quantization") or ""
-    if flags.get("quantization_config") or flags.get("load_format") == "bitsandbytes":
+    method = flags.get(FlagName.QUANTIZATION) or ""
+    if flags.get(FlagName.QUANTIZATION_CONFIG) or flags.get(FlagName.LOAD_FORMAT) == "bitsandbytes":
         return 0.5
     if method:
         return 1 if re.search(r"(fp|int)8", method) else 0.5
-    return 4 if flags.get("dtype") in ("float", "float32") else 2
+    return 4 if flags.get(FlagName.DTYPE) in ("float", "float32") else 2
 
 
 def _ways_out(config: Config, flags: Flags, idle_gpus: int) -> str:
@@ -118,11 +127,11 @@ def _ways_out(config: Config, flags: Flags, idle_gpus: int) -> str:
         )
     if not quantization(config):
         ways.append("use a quantised release of the model (AWQ, GPTQ, FP8)")
-        if not flags.get("quantization"):
+        if not flags.get(FlagName.QUANTIZATION):
             ways.append("set QUANTIZATION=fp8")
     if _bytes_a_parameter(flags) > 2:
         ways.append("unset DTYPE")
-    if "gpu_memory_utilization" in flags:
+    if FlagName.GPU_MEMORY_UTILIZATION in flags:
         ways.append("raise GPU_MEMORY_UTILIZATION")
     return f"{'; '.join(ways)}; or keep a part in the host's memory with CPU_OFFLOAD_GB (slow)."
 

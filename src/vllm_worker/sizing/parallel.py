@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from vllm_worker.flag_names import FlagName
 from vllm_worker.sizing.config import Config, count, expert_count, quantization, section, text_model
 
 _HEAD_KEYS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads")
@@ -11,11 +12,15 @@ _RECURRENT_HEAD_KEYS = ("linear_num_key_heads", "linear_num_value_heads", "mamba
 
 
 def tensor_parallel_size(flags: Mapping[str, Any], gpus_on_node: int, config: Config) -> int:
-    if "tensor_parallel_size" in flags:
-        return int(flags["tensor_parallel_size"])
-    replicas = flags.get("pipeline_parallel_size", 1) * flags.get("data_parallel_size", 1)
-    gpus = gpus_on_node * flags.get("nnodes", 1) // replicas
-    return default_tensor_parallel(gpus, config, whole_experts=flags.get("enable_expert_parallel"))
+    if FlagName.TENSOR_PARALLEL_SIZE in flags:
+        return int(flags[FlagName.TENSOR_PARALLEL_SIZE])
+    replicas = flags.get(FlagName.PIPELINE_PARALLEL_SIZE, 1) * flags.get(
+        FlagName.DATA_PARALLEL_SIZE, 1
+    )
+    gpus = gpus_on_node * flags.get(FlagName.NNODES, 1) // replicas
+    return default_tensor_parallel(
+        gpus, config, whole_experts=flags.get(FlagName.ENABLE_EXPERT_PARALLEL)
+    )
 
 
 def default_tensor_parallel(gpus: int, config: Config, *, whole_experts: bool | None = None) -> int:

@@ -7,17 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from vllm_worker.errors import Blame
-from vllm_worker.store.check import check_files
-from vllm_worker.store.damage import find_damage
-from vllm_worker.store.destination import FolderDestination
-from vllm_worker.store.fileset import Copy, FileSet, scan
+from vllm_worker.store.cache.destination import FolderDestination
+from vllm_worker.store.download.opening import open_source
+from vllm_worker.store.download.selection import follow_index, is_bulk, only_gguf, select_files
+from vllm_worker.store.download.source import Access, Source
+from vllm_worker.store.download.transfer import Transfer, disk_error
 from vllm_worker.store.listing import Listing, RemoteFile
 from vllm_worker.store.needs import Needs, faults_error
-from vllm_worker.store.plan import open_source
 from vllm_worker.store.reference import Remote, gguf_refusal
-from vllm_worker.store.selection import follow_index, is_bulk, only_gguf, select_files
-from vllm_worker.store.source import Access, Source
-from vllm_worker.store.transfer import Transfer, disk_error
+from vllm_worker.store.verify.check import check_files
+from vllm_worker.store.verify.damage import find_damage
+from vllm_worker.store.verify.fileset import Copy, FileSet, scan
 
 logger = logging.getLogger(__name__)
 

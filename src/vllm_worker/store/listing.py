@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_worker.store.disk import write_atomically
+from vllm_worker.disk import write_atomically
 
 _FORMAT_VERSION = 1
 

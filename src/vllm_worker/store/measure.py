@@ -3,8 +3,8 @@
 import json
 
 from vllm_worker.errors import WorkerError
+from vllm_worker.store.download.source import CHUNK
 from vllm_worker.store.plan import Plan
-from vllm_worker.store.source import CHUNK
 
 
 def weight_sizes(plan: Plan) -> dict[str, int]:

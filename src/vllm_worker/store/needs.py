@@ -4,10 +4,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
 
 Role = Literal["model", "draft", "adapter", "tokenizer", "config", "code"]
-INCOMPLETE = "model_incomplete"
+INCOMPLETE = Code.MODEL_INCOMPLETE
 _FAULTS_SHOWN = 20
 
 

@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.store.listing import is_safe_name
 
@@ -98,7 +99,7 @@ def parse_reference(text: str, revision: str | None = None) -> Reference:
 
 def gguf_refusal(name: object) -> WorkerError:
     return WorkerError(
-        "gguf_unsupported",
+        Code.GGUF_UNSUPPORTED,
         f"{name} offers its weights only as GGUF, which this worker does not load.",
         "Use the model's safetensors release; for a small one, its AWQ, GPTQ or FP8 release.",
         Blame.DEPLOYMENT,
@@ -106,7 +107,7 @@ def gguf_refusal(name: object) -> WorkerError:
 
 
 def _invalid(message: str, hint: str) -> WorkerError:
-    return WorkerError("model_name_invalid", message, hint, Blame.DEPLOYMENT)
+    return WorkerError(Code.MODEL_NAME_INVALID, message, hint, Blame.DEPLOYMENT)
 
 
 def _hub_repo(text: str, revision: str | None) -> HubRepo:
@@ -162,4 +163,4 @@ def _path_not_found(text: str, path: Path) -> WorkerError:
         message = f"The folder {text} does not exist. {parent} holds: {listed or 'nothing'}."
         if close := _close_matches(first, entries):
             hint = f"Did you mean {parent.joinpath(close[0], *rest)}? {hint}"
-    return WorkerError("model_path_not_found", message, hint, Blame.DEPLOYMENT)
+    return WorkerError(Code.MODEL_PATH_NOT_FOUND, message, hint, Blame.DEPLOYMENT)

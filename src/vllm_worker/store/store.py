@@ -4,24 +4,26 @@ import json
 import logging
 import os
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from vllm_worker.disk import nearest_existing
 from vllm_worker.errors import WorkerError
-from vllm_worker.store.destination import CacheDestination
-from vllm_worker.store.disk import nearest_existing
+from vllm_worker.store.cache.destination import CacheDestination
+from vllm_worker.store.cache.places import Cache, Places
+from vllm_worker.store.download.selection import is_bulk
+from vllm_worker.store.download.source import Access
+from vllm_worker.store.download.transfer import Transfer, check_room, disk_error
 from vllm_worker.store.listing import RemoteFile
 from vllm_worker.store.needs import Needs
-from vllm_worker.store.places import Cache, Places
 from vllm_worker.store.plan import Plan
+from vllm_worker.store.planning import consult_source, look_again, plan_from_disk, with_promises
 from vllm_worker.store.reference import COMMIT, Folder, Reference, Remote, parse_reference
-from vllm_worker.store.remote_code import CODE_CONFIGS
-from vllm_worker.store.selection import is_bulk
-from vllm_worker.store.source import Access
-from vllm_worker.store.transfer import Transfer, check_room, disk_error
+from vllm_worker.store.verdict import plan_error, warnings_of
+from vllm_worker.store.verify.remote_code import CODE_CONFIGS
+from vllm_worker.store.verify.weights import is_weight
 from vllm_worker.store.view import VIEWS, build_view, fingerprint
-from vllm_worker.store.weights import is_weight
 
 logger = logging.getLogger(__name__)
 
@@ -51,9 +53,8 @@ class Store:
         self.places, self._access, self._refresh = places, access, refresh
 
     def plan(self, reference: Reference, needs: Needs, origin: Remote | None = None) -> Plan:
-        plan = Plan(reference, needs, self.places, origin)
-        plan.consult_source(self._access, self._refresh)
-        return plan
+        plan = plan_from_disk(reference, needs, self.places, origin)
+        return consult_source(plan, self.places, self._access, self._refresh)
 
     def plan_code(self, plan: Plan) -> dict[str, Plan]:
         plans = {}
@@ -64,32 +65,29 @@ class Store:
         return plans
 
     def prepare(self, reference: Reference, needs: Needs, origin: Remote | None = None) -> Prepared:
-        plan = self.plan(reference, needs, origin)
-        self._fetch_small(plan)
-        code = self.plan_code(plan)
+        plan = self._fetch_small(self.plan(reference, needs, origin))
+        code = {repo: self._fetch_small(each) for repo, each in self.plan_code(plan).items()}
         for code_plan in code.values():
-            self._fetch_small(code_plan)
             self._record(code_plan)
         return Prepared(plan, code)
 
-    def complete(self, prepared: Prepared) -> None:
+    def complete(self, prepared: Prepared) -> Prepared:
         plan = prepared.plan
         if plan.missing:
             # The main weights come last, so that a copy that has them has everything.
             main = set(plan.findings.weights)
             self._fetch(plan, [file for file in plan.missing if file.name not in main])
             self._fetch(plan, [file for file in plan.missing if file.name in main])
-            plan.look_again()
-            if error := plan.error():
+            plan = look_again(plan, self.places)
+            if error := plan_error(plan):
                 raise error
         self._record(plan)
         for warning in warnings_of(plan):
             logger.warning("%s: %s", plan.reference, warning)
+        return replace(prepared, plan=plan)
 
     def resolve(self, reference: Reference, needs: Needs, origin: Remote | None = None) -> Resolved:
-        prepared = self.prepare(reference, needs, origin)
-        self.complete(prepared)
-        return self.present(prepared)
+        return self.present(self.complete(self.prepare(reference, needs, origin)))
 
     def present(self, prepared: Prepared) -> Resolved:
         plan = prepared.plan
@@ -151,7 +149,7 @@ class Store:
             return plan.files.copies[0].folder
         return view
 
-    def _fetch_small(self, plan: Plan) -> None:
+    def _fetch_small(self, plan: Plan) -> Plan:
         # A second round brings what the files of the first one name, such as imported modules.
         fetched: set[RemoteFile] = set()
         while small := [f for f in plan.missing if not is_bulk(f) and f not in fetched]:
@@ -160,15 +158,14 @@ class Store:
             except WorkerError as error:
                 if plan.findings.blocking:
                     raise
-                plan.obstacle, plan.missing = error, []
-                return
+                return replace(plan, obstacle=error, missing=[])
             fetched.update(small)
-            plan.look_again()
+            plan = look_again(plan, self.places)
         # What arrived with the right checksum and is still unsound is broken at the source.
-        plan.missing = [file for file in plan.missing if file not in fetched]
-        plan.check_with_promises()
-        if failure := plan.error():
+        plan = with_promises(replace(plan, missing=[f for f in plan.missing if f not in fetched]))
+        if failure := plan_error(plan):
             raise failure
+        return plan
 
     def _fetch(self, plan: Plan, files: list[RemoteFile]) -> None:
         by_home: dict[Cache | None, list[RemoteFile]] = {}
@@ -217,14 +214,6 @@ class Store:
                 return
             except OSError as error:
                 logger.warning("Cannot write to %s: %s", cache.root, error.strerror or error)
-
-
-def warnings_of(plan: Plan) -> list[str]:
-    warnings = list(plan.findings.warnings)
-    warnings += [f"{fault}. {fault.fallback}" for fault in plan.findings.faults if fault.fallback]
-    if plan.obstacle and plan.files.copies:
-        warnings.append(f"Using the files on disk; the source was no help ({plan.obstacle.code}).")
-    return warnings
 
 
 def _edited_configs(plan: Plan) -> dict[str, str]:

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from vllm_worker.store.disk import link_atomically, read_text, remove, write_atomically
-from vllm_worker.store.fileset import scan
+from vllm_worker.disk import link_atomically, read_text, remove, write_atomically
+from vllm_worker.store.verify.fileset import scan
 
 VIEWS = Path("views", "v1")
 _READ_WHOLE = 2**20

@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.facts import Facts
+from vllm_worker.flag_names import FlagName
 from vllm_worker.store.needs import Needs
 from vllm_worker.store.reference import Folder, HubRepo, Reference, Remote, parse_reference
 
@@ -53,75 +55,77 @@ class Wanted:
         if isinstance(origin, Folder):
             message = f"MODEL_ORIGIN is the folder {origin}."
             hint = "Set it to a Hub id, or to an s3:// or tos:// URI."
-            raise WorkerError("model_name_invalid", message, hint, Blame.DEPLOYMENT)
+            raise WorkerError(Code.MODEL_NAME_INVALID, message, hint, Blame.DEPLOYMENT)
         return origin
 
 
-def is_switched_on(name: str) -> bool:
-    return os.environ.get(name, "").strip().lower() in ("1", "true", "yes", "on")
-
-
-def left_to_vllm(name: str, load_format: str) -> bool:
+def left_to_vllm(name: str, load_format: str, modelscope: bool) -> bool:
     scheme = name.partition("://")[0].lower() if "://" in name else None
     if scheme is None:
-        return is_switched_on("VLLM_USE_MODELSCOPE") and not os.path.isdir(name)
+        return modelscope and not os.path.isdir(name)
     return scheme in ("gs", "az") or (scheme == "s3" and load_format in _STREAMING_LOADERS)
 
 
 def wanted_models(
-    name: str, origin: str | None, flags: Mapping[str, Any], facts: Facts
+    name: str, origin: str | None, flags: Mapping[str, Any], facts: Facts, modelscope: bool
 ) -> list[Wanted]:
-    load_format = str(flags.get("load_format") or "auto").lower()
-    revision, overrides = flags.get("revision"), flags.get("hf_overrides")
-    ignored = flags.get("ignore_patterns") or ()
+    load_format = str(flags.get(FlagName.LOAD_FORMAT) or "auto").lower()
+    revision, overrides = flags.get(FlagName.REVISION), flags.get(FlagName.HF_OVERRIDES)
+    ignored = flags.get(FlagName.IGNORE_PATTERNS) or ()
     on_hub = not os.path.isdir(name) and "://" not in name
-    custom = flags.get("config_format") not in (None, "auto", "hf", "mistral")
+    custom = flags.get(FlagName.CONFIG_FORMAT) not in (None, "auto", "hf", "mistral")
     common = Needs(
         tokenizer=False,
         processor=False,
         load_format=load_format,
         weights=load_format not in _WEIGHTS_ELSEWHERE,
-        trust_remote_code=bool(flags.get("trust_remote_code")),
-        code_revision=flags.get("code_revision"),
-        architectures=frozenset() if flags.get("model_class_overrides") else facts.architectures,
+        trust_remote_code=bool(flags.get(FlagName.TRUST_REMOTE_CODE)),
+        code_revision=flags.get(FlagName.CODE_REVISION),
+        architectures=frozenset()
+        if flags.get(FlagName.MODEL_CLASS_OVERRIDES)
+        else facts.architectures,
         model_types=facts.model_types,
     )
 
     # The model's revision is its tokenizer's too, but means nothing in another repo.
-    tokenizer = flags.get("tokenizer") or name
+    tokenizer = flags.get(FlagName.TOKENIZER) or name
     same_repo = tokenizer == name or (on_hub and tokenizer.lower() == name.lower())
-    tokenizer_revision = flags.get("tokenizer_revision") or (revision if same_repo else None)
+    tokenizer_revision = flags.get(FlagName.TOKENIZER_REVISION) or (revision if same_repo else None)
     separate = not same_repo or (on_hub and (tokenizer_revision or "main") != (revision or "main"))
-    tokenizes = not flags.get("skip_tokenizer_init")
-    limits = flags.get("limit_mm_per_prompt")
-    text_only = flags.get("language_model_only") or (limits and not any(limits.values()))
+    tokenizes = not flags.get(FlagName.SKIP_TOKENIZER_INIT)
+    limits = flags.get(FlagName.LIMIT_MM_PER_PROMPT)
+    text_only = flags.get(FlagName.LANGUAGE_MODEL_ONLY) or (limits and not any(limits.values()))
     model = replace(
         common,
-        config=not flags.get("hf_config_path") and not custom,
+        config=not flags.get(FlagName.HF_CONFIG_PATH) and not custom,
         tokenizer=tokenizes and not separate,
         weights=common.weights and not flags.get("model_weights"),
         processor=tokenizes and not text_only,
         ignore_patterns=(ignored,) if isinstance(ignored, str) else tuple(ignored),
-        quantization=flags.get("quantization"),
+        quantization=flags.get(FlagName.QUANTIZATION),
         hf_overrides=overrides if isinstance(overrides, dict) else {},
-        transformers_backend=flags.get("model_impl") == "transformers",
+        transformers_backend=flags.get(FlagName.MODEL_IMPL) == "transformers",
         code_repo=name if on_hub and common.code_revision else None,
     )
     wanted = [Wanted("model", name, revision, model, origin)]
     if separate and tokenizes:
         needs = replace(common, role="tokenizer", config=False, weights=False, tokenizer=True)
         wanted.append(Wanted("tokenizer", tokenizer, tokenizer_revision, needs))
-    if config := flags.get("hf_config_path"):
+    if config := flags.get(FlagName.HF_CONFIG_PATH):
         wanted.append(
             Wanted("hf_config_path", config, None, replace(common, role="config", weights=False))
         )
-    for index, adapter in enumerate(flags.get("lora_modules") or ()):
+    for index, adapter in enumerate(flags.get(FlagName.LORA_MODULES) or ()):
         wanted.append(Wanted(f"lora:{index}", adapter["path"], None, Needs("adapter")))
-    speculation = flags.get("speculative_config") or {}
+    speculation = flags.get(FlagName.SPECULATIVE_CONFIG) or {}
     draft, draft_revision = speculation.get("model"), speculation.get("revision")
     is_method = draft in _WITHOUT_DRAFT or speculation.get("method") in _WITHOUT_DRAFT
     # A model with its own prediction layers (MTP) names itself.
     if draft and not is_method and (draft != name or draft_revision):
         needs = replace(common, role="draft", code_revision=speculation.get("code_revision"))
         wanted.append(Wanted("draft", draft, draft_revision, needs))
-    return [w for w in wanted if w.needs.role == "adapter" or not left_to_vllm(w.name, load_format)]
+    return [
+        w
+        for w in wanted
+        if w.needs.role == "adapter" or not left_to_vllm(w.name, load_format, modelscope)
+    ]

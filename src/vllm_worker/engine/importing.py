@@ -1,0 +1,44 @@
+"""Imports vLLM, once, as quickly as it can be done."""
+
+import gc
+import importlib
+import logging
+
+from vllm_worker.engine.child_faults import Cause
+from vllm_worker.engine.faults import explain_start_failure
+from vllm_worker.engine.patches.transformers_index import using_index
+from vllm_worker.engine.prepare import BAKED
+from vllm_worker.engine.versions import is_tested, unsupported
+from vllm_worker.errors import WorkerError
+
+logger = logging.getLogger(__name__)
+
+_failures: list[WorkerError] = []
+
+
+def import_vllm(version: str) -> None:
+    # What a failed import registered stays, so a second one would fail on that and hide the cause.
+    if _failures:
+        raise _failures[0]
+    try:
+        _import(version)
+    except WorkerError as error:
+        _failures.append(error)
+        raise
+
+
+def _import(version: str) -> None:
+    # Imports make millions of objects and no garbage. Frozen, they are never walked again,
+    # which also keeps their pages shared with the forked engine.
+    gc.disable()
+    try:
+        with using_index(BAKED):
+            importlib.import_module("vllm_worker.engine.async_engine")
+    except Exception as error:
+        logger.error("vLLM could not be imported", exc_info=error)
+        if isinstance(error, ImportError) and not is_tested(version):
+            raise unsupported(version, str(error)) from error
+        raise explain_start_failure(Cause.of(error)) from error
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -1,0 +1,1 @@
+"""Every change that the worker makes to vLLM, torch and transformers."""

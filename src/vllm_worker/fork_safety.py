@@ -1,0 +1,55 @@
+"""Whether this process may still be forked. A user's code can take that away.
+
+A fork keeps the locks that other threads hold and loses the threads, so it can hang for good.
+"""
+
+import multiprocessing.spawn
+import os
+import sys
+import threading
+from typing import Any
+
+import psutil
+
+_hazards: list[str] = []
+
+
+def hazard() -> str | None:
+    """Why children must be spawned, if they must."""
+    return _hazards[0] if _hazards else None
+
+
+def note_hazard(reason: str) -> None:
+    _hazards.append(reason)
+
+
+def has_other_threads() -> bool:
+    if threading.active_count() > 1:
+        return True
+    process = psutil.Process()
+    if process.num_threads() > 1:
+        # OpenBLAS, which numpy loads, has threads, but ends them whenever the process forks.
+        if not (child := os.fork()):
+            os._exit(0)
+        os.waitpid(child, 0)
+    return bool(process.num_threads() > 1)
+
+
+def keep_main_from_spawned_children() -> None:
+    """Python would run the user's file again in each, with all that it loads.
+
+    A file that imports vLLM is left to that, since it may register models that the engine needs.
+    """
+    if "vllm" in sys.modules:
+        return
+    prepare = multiprocessing.spawn.get_preparation_data
+
+    def without_main(name: str) -> dict[str, Any]:
+        return {key: value for key, value in prepare(name).items() if "init_main" not in key}
+
+    multiprocessing.spawn.get_preparation_data = without_main
+
+
+def is_being_spawned() -> bool:
+    """True while a spawned child runs the user's file, which may lack a `__main__` guard."""
+    return bool(getattr(multiprocessing.current_process(), "_inheriting", False))

@@ -1,0 +1,81 @@
+"""Runs a job through a handler, the stock one or a user's, for every mode that takes jobs."""
+
+import contextlib
+import json
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from vllm_worker import user_code
+from vllm_worker.errors import WorkerError
+from vllm_worker.jobs import Aggregate
+from vllm_worker.running_job import RunningJob, current_job
+from vllm_worker.runpod_queue import Result
+from vllm_worker.worker import Worker
+
+Job = Mapping[str, Any]
+_DONE = object()
+
+
+@dataclass(frozen=True)
+class Handling:
+    handler: Callable[[Any], Any]
+    get_worker: Callable[[], Awaitable[Worker]]
+    is_stock: bool
+    logs_jobs: bool = True
+
+    def new_aggregate(self) -> Aggregate:
+        return Aggregate(merge=self.is_stock)
+
+    async def run_job(self, job: Job) -> AsyncGenerator[Any, None]:
+        """Yields a stream's outputs, or one Result. Raises WorkerError to fail the job."""
+        outer = current_job.get()
+        with RunningJob(job.get("id"), logged=self.logs_jobs) as running:
+            running.limit_to((await self.get_worker()).settings.request_timeout)
+            current_job.set(running)
+            output = None
+            try:
+                async with contextlib.aclosing(self._outputs(job, running)) as outputs:
+                    async for output in outputs:
+                        yield output
+            except WorkerError as error:
+                # Readers of the engine's own stream expect its form of error event.
+                relayed = self.is_stock or (output is not None and output is running.last_output)
+                if relayed and running.presenter:
+                    running.outcome = error.code
+                    if (event := running.presenter.error_output(error)) is not None:
+                        yield event
+                raise
+            finally:
+                current_job.set(outer)
+
+    async def _outputs(self, job: Job, running: RunningJob) -> AsyncGenerator[Any, None]:
+        if self.is_stock:
+            async with contextlib.aclosing(self.handler(job)) as outputs:
+                async for output in outputs:
+                    yield output
+            return
+        with user_code.failing_the_job(job.get("id")):
+            value = await running.guarded(user_code.call(self.handler, job))
+            if (stream := user_code.as_stream(value)) is None:
+                yield _result_of(user_code.checked(value), running)
+                return
+            async with contextlib.aclosing(stream):
+                while (output := await running.guarded(anext(stream, _DONE))) is not _DONE:
+                    user_code.checked(output)
+                    if isinstance(output, dict) and output.get("error"):
+                        yield _result_of({"error": output["error"]}, running)
+                        return
+                    yield output
+
+
+def _result_of(value: Any, running: RunningJob) -> Result:
+    """In the SDK's convention, two keys of a dict speak to the platform."""
+    if not isinstance(value, dict):
+        return Result(value)
+    output = dict(value)
+    error, refresh = output.pop("error", None), output.pop("refresh_worker", None)
+    if error:
+        running.outcome = "failed"
+        error = error if isinstance(error, str) else json.dumps(error)
+    return Result(output, error or None, refresh_worker=bool(refresh))

@@ -1,0 +1,104 @@
+"""The life of a worker on a load-balancing endpoint. Returns the process's exit status."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import time
+from collections.abc import Iterator
+
+from vllm_worker.codes import Code
+from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.modes.http_app import HttpApp
+from vllm_worker.modes.http_lobby import STARTING, Lobby
+from vllm_worker.modes.lifetime import exit_on_stop_signal, finish_on_stop_signal
+from vllm_worker.program import Program
+from vllm_worker.settings import Settings, check_listener
+from vllm_worker.startup.starter import Starter
+from vllm_worker.worker import Worker
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_CHECKS = 10
+_SECONDS_TO_REPORT_LOSS = 5
+
+
+async def serve_http(program: Program) -> int:
+    exit_on_stop_signal(0)
+    starter = Starter(program, serves_http=True)
+    try:
+        settings = starter.read_settings()
+        check_listener(settings)
+        listeners = _listen(settings) if starter.is_head else []
+        worker = await _start(starter, settings, listeners)
+    except WorkerError as error:
+        logger.error("%s", error)
+        return 1
+    await _serve(worker, listeners)
+    return int(worker.fault is not None)
+
+
+def _listen(settings: Settings) -> list[socket.socket]:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    listeners = []
+    for port in sorted({settings.port, settings.port_health or settings.port}):
+        try:
+            listeners.append(
+                socket.create_server((settings.host, port), family=family, backlog=2048)
+            )
+        except OSError as error:
+            raise WorkerError(
+                Code.PORT_UNAVAILABLE,
+                f"Cannot listen on {settings.host}:{port}: {error.strerror}.",
+                "Set PORT (or PORT_HEALTH) to a free port, and HOST to an address of this machine.",
+                Blame.DEPLOYMENT,
+            ) from None
+        logger.info("listening on %s:%d", settings.host, port)
+    return listeners
+
+
+async def _start(starter: Starter, settings: Settings, listeners: list[socket.socket]) -> Worker:
+    """A fault that a restart would not cure is shown to callers, and checked again for a while."""
+    lobby = Lobby(listeners, STARTING)
+    give_up_at = None
+    while True:
+        try:
+            worker = await starter.ready(patient=True)
+            lobby.close()
+            return worker
+        except WorkerError as error:
+            give_up_at = give_up_at or time.monotonic() + settings.startup_fault_idle_timeout
+            remaining = give_up_at - time.monotonic()
+            if starter.must_exit.is_set() or remaining <= 0:
+                raise
+            logger.error("%s", error)
+            lobby.close()
+            lobby = Lobby(listeners, _for_anyone(error) if settings.api_key else error)
+        await asyncio.sleep(min(_SECONDS_BETWEEN_CHECKS, remaining))
+
+
+def _for_anyone(error: WorkerError) -> WorkerError:
+    """The lobby checks no key, and the message names the owner's files."""
+    return WorkerError(error.code, "The worker cannot start.", "Read its log.", error.blame)
+
+
+async def _serve(worker: Worker, listeners: list[socket.socket]) -> None:
+    import uvicorn
+
+    class Server(uvicorn.Server):
+        @contextlib.contextmanager
+        def capture_signals(self) -> Iterator[None]:
+            yield  # uvicorn would raise the signal again, and the exit status would not be 0
+
+    stop = asyncio.Event()
+    finish_on_stop_signal(stop)
+    config = uvicorn.Config(
+        HttpApp(worker), lifespan="off", ws="none", access_log=False, log_level="warning"
+    )
+    server = Server(config)
+    serving = asyncio.create_task(server.serve(listeners))
+    stopped, lost = asyncio.create_task(stop.wait()), asyncio.create_task(worker.lost.wait())
+    await asyncio.wait([serving, stopped, lost], return_when=asyncio.FIRST_COMPLETED)
+    server.should_exit = True
+    await asyncio.wait([serving, lost], return_when=asyncio.FIRST_COMPLETED)
+    await asyncio.wait([serving], timeout=_SECONDS_TO_REPORT_LOSS)

@@ -1,0 +1,71 @@
+"""The life of a worker on RunPod's queue. Returns the process's exit status."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from vllm_worker import runpod_queue
+from vllm_worker.errors import WorkerError
+from vllm_worker.handling import Handling
+from vllm_worker.modes.lifetime import exit_on_stop_signal, finish_on_stop_signal
+from vllm_worker.processes import keep_connections_from_forks
+from vllm_worker.program import Program
+from vllm_worker.startup.starter import Starter
+
+logger = logging.getLogger(__name__)
+
+# Slow enough that healthy workers get nearly all of a shared queue.
+_SECONDS_BETWEEN_REFUSALS = 3.0
+
+
+async def work_queue(program: Program) -> int:
+    exit_on_stop_signal(0)
+    starter = Starter(program, takes_queue_jobs=True)
+    handling = Handling(program.handler, starter.ready, program.is_stock)
+    stop = asyncio.Event()
+
+    async def take_jobs(**options: Any) -> None:
+        finish_on_stop_signal(stop)
+        await runpod_queue.take_jobs(
+            handling.run_job,
+            stop=stop,
+            new_aggregate=handling.new_aggregate,
+            refresh_worker=program.refresh_worker,
+            **options,
+        )
+
+    try:
+        await starter.ready(patient=True)
+    except WorkerError as error:
+        logger.error("%s", error)
+        if not starter.must_exit.is_set():
+            idle = starter.seconds_to_await_repair
+            logger.error("answering jobs with this error; exiting after %g s without one", idle)
+            # After a repair the engine is forked beside an open poll, which would swallow a cancel.
+            keep_connections_from_forks()
+            # Each job has the start tried again, so a repair made during the long poll counts.
+            with _any_of(starter.is_ready, starter.must_exit) as settled:
+                await take_jobs(
+                    concurrency=1, until=settled, pace=_SECONDS_BETWEEN_REFUSALS, idle_exit=idle
+                )
+        if not starter.is_ready.is_set():
+            return int(starter.must_exit.is_set())
+    worker = await starter.ready()
+    if not stop.is_set():
+        await take_jobs(concurrency=worker.settings.max_concurrency, abandon=worker.lost)
+    return int(worker.fault is not None)
+
+
+@contextlib.contextmanager
+def _any_of(*events: asyncio.Event) -> Iterator[asyncio.Event]:
+    either = asyncio.Event()
+    tasks = [asyncio.create_task(event.wait()) for event in events]
+    for task in tasks:
+        task.add_done_callback(lambda _: either.set())
+    try:
+        yield either
+    finally:
+        for task in tasks:
+            task.cancel()

@@ -1,0 +1,80 @@
+"""Jobs from the SDK's own loop. It has no start-up hook, so the first job starts the engine."""
+
+import asyncio
+import contextlib
+import functools
+import threading
+from collections.abc import AsyncGenerator, Callable
+from typing import Any, NoReturn
+
+from vllm_worker import environment, runpod_queue, user_code
+from vllm_worker.codes import Code
+from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.facts import load_facts
+from vllm_worker.handling import Handling, Job
+from vllm_worker.modes.lifetime import prepare_process
+from vllm_worker.processes import exit_now, keep_connections_from_forks
+from vllm_worker.program import Program
+from vllm_worker.runpod_queue import Result
+from vllm_worker.settings import load_settings
+from vllm_worker.startup.starter import Starter
+
+# Time for the SDK to report the failed jobs of a lost engine.
+_GRACE_SECONDS = 3
+_watchers: list[asyncio.Task[None]] = []
+
+
+def current_starter(program: Program | None = None) -> Starter:
+    """That of `vllm_worker.start`, or else one made now, on the caller's loop."""
+    if Starter.current is None and threading.current_thread() is threading.main_thread():
+        prepare_process()
+        keep_connections_from_forks()  # the SDK's polls are already open
+        _watchers.append(asyncio.create_task(_exit_when_lost(Starter(program))))
+    if Starter.current is None or Starter.current.loop.is_closed():
+        raise WorkerError(
+            Code.HANDLER_ERROR,
+            "The engine needs one event loop in the main thread, for the life of the process.",
+            "Run the handler with vllm_worker.start.",
+            Blame.DEPLOYMENT,
+        )
+    return Starter.current
+
+
+async def _exit_when_lost(starter: Starter) -> None:
+    await starter.is_ready.wait()
+    await (await starter.ready()).lost.wait()
+    await asyncio.sleep(_GRACE_SECONDS)
+    exit_now(1)
+
+
+def run_stock_job(handler: Callable[[Any], Any], job: Job) -> AsyncGenerator[Any, None]:
+    return Handling(handler, current_starter().ready, is_stock=True).run_job(job)
+
+
+def run_on_sdk_loop(program: Program) -> NoReturn:
+    outputs_of = functools.partial(_outputs, program)
+
+    async def returning(job: Job) -> Any:
+        outputs = [output async for output in outputs_of(job)]
+        return outputs[-1] if outputs else None
+
+    handler = outputs_of if user_code.is_generator(program.handler) else returning
+    runpod_queue.start_sdk_loop(handler, _concurrency(), refresh_worker=program.refresh_worker)
+    exit_now(0)
+
+
+async def _outputs(program: Program, job: Job) -> AsyncGenerator[Any, None]:
+    try:
+        handling = Handling(program.handler, current_starter(program).ready, program.is_stock)
+        async with contextlib.aclosing(handling.run_job(job)) as outputs:
+            async for output in outputs:
+                yield output.as_returned() if isinstance(output, Result) else output
+    except WorkerError as error:
+        yield {"error": error.to_json()}
+
+
+def _concurrency() -> int:
+    try:
+        return load_settings(environment.read(), load_facts()).max_concurrency
+    except WorkerError:
+        return 1  # each job will be answered with the fault

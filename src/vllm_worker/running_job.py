@@ -1,0 +1,123 @@
+"""One job, from its arrival to its log line. All that it asks of the engine ends with it.
+
+The line holds no text of the caller's but the job's id.
+"""
+
+import asyncio
+import contextlib
+import json
+import logging
+import time
+from collections.abc import Awaitable, Iterator
+from contextvars import ContextVar
+from types import TracebackType
+from typing import Self, TypeVar
+
+from vllm_worker.codes import Code
+from vllm_worker.engine.call import Call
+from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.jobs import Output, Presenter
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+current_job: ContextVar["RunningJob | None"] = ContextVar("current_job", default=None)
+
+
+class JobEnded(asyncio.CancelledError):
+    """What a request ends with when the job that made it is over."""
+
+
+class RunningJob:
+    def __init__(self, job_id: object, *, logged: bool = True) -> None:
+        self.route: str | None = None
+        self.outcome: str | None = None
+        self.ending: WorkerError | JobEnded | None = None
+        # The engine's latest output, and the presenter that it came from.
+        self.last_output: Output | None = None
+        self.presenter: Presenter | None = None
+        self._id, self._logged = job_id, logged
+        self._started = time.monotonic()
+        self._first_output_ms: float | None = None
+        self._calls: dict[Call, Presenter] = {}
+        self._usage: tuple[int, int] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._guard: asyncio.Timeout | None = None
+
+    def limit_to(self, seconds: float | None) -> None:
+        if seconds:
+            self._timer = asyncio.get_running_loop().call_later(seconds, self._expire, seconds)
+
+    async def guarded(self, step: Awaitable[T]) -> T:
+        """Waits for something other than the engine, but not past the job's time."""
+        try:
+            async with asyncio.timeout(0 if self.ending else None) as self._guard:
+                return await step
+        except TimeoutError:
+            if self.ending and self._guard and self._guard.expired():
+                raise self.ending from None
+            raise
+        finally:
+            self._guard = None
+
+    def end(self, reason: WorkerError | JobEnded) -> None:
+        self.ending = self.ending or reason
+        for call in self._calls:
+            call.abort(self.ending)
+
+    @contextlib.contextmanager
+    def holding(self, call: Call, presenter: Presenter) -> Iterator[None]:
+        self._calls[call] = self.presenter = presenter
+        try:
+            yield
+        finally:
+            call.abort()
+            self._count(self._calls.pop(call))
+
+    def saw(self, output: Output, presenter: Presenter) -> None:
+        self.last_output, self.presenter = output, presenter
+        if self._first_output_ms is None:
+            self._first_output_ms = self._elapsed_ms()
+
+    def _expire(self, seconds: float) -> None:
+        message = f"The request was still running after {seconds:g} s."
+        hint = "Ask for fewer tokens, or raise REQUEST_TIMEOUT."
+        self.end(WorkerError(Code.REQUEST_TIMEOUT, message, hint, Blame.REQUEST))
+        if self._guard:
+            self._guard.reschedule(0)
+
+    def _count(self, presenter: Presenter) -> None:
+        if usage := presenter.usage:
+            so_far = self._usage or (0, 0)
+            self._usage = (so_far[0] + usage[0], so_far[1] + usage[1])
+
+    def _elapsed_ms(self) -> float:
+        return round((time.monotonic() - self._started) * 1000, 1)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self.end(JobEnded())
+        for presenter in self._calls.values():
+            self._count(presenter)
+        if isinstance(error, WorkerError):
+            self.outcome = error.code
+        ending = Code.INTERNAL_ERROR if isinstance(error, Exception) else "cancelled"
+        self.outcome = self.outcome or (ending if error else "completed")
+        input_tokens, output_tokens = self._usage or (None, None)
+        line = {
+            "id": self._id,
+            "route": self.route,
+            "input_tokens": input_tokens,
+            "output_tokens": output_tokens,
+            "first_token_ms": self._first_output_ms,
+            "total_ms": self._elapsed_ms(),
+            "outcome": self.outcome,
+        }
+        if self._logged:
+            logger.info("job %s", json.dumps(line))

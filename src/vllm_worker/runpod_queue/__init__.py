@@ -1,0 +1,19 @@
+"""The worker's side of RunPod: the only package that imports the SDK, and only when called."""
+
+from vllm_worker.runpod_queue.delivery import Result
+from vllm_worker.runpod_queue.loop import take_jobs
+from vllm_worker.runpod_queue.sdk import (
+    keep_outputs_out_of_the_log,
+    run_fitness_checks,
+    sdk_is_tested,
+    start_sdk_loop,
+)
+
+__all__ = [
+    "Result",
+    "keep_outputs_out_of_the_log",
+    "run_fitness_checks",
+    "sdk_is_tested",
+    "start_sdk_loop",
+    "take_jobs",
+]

@@ -1,0 +1,161 @@
+"""Every reach into the RunPod SDK. A contract test holds it to its word."""
+
+import asyncio
+import contextlib
+import importlib
+import importlib.util
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from vllm_worker import environment
+
+TESTED_VERSIONS = frozenset({"1.12.0"})
+
+# Their `__init__` files import the SDK's command line, SSH client and S3 uploader.
+_HEAVY_PACKAGES = (
+    "runpod",
+    "runpod.cli",
+    "runpod.cli.groups",
+    "runpod.cli.groups.config",
+    "runpod.serverless",
+    "runpod.serverless.utils",
+)
+# Importing it spends a second identifying the CPU, and only the stock loop calls it.
+_DEBUGGER = "runpod.serverless.utils.rp_debugger"
+
+
+def sdk_is_tested() -> bool:
+    from importlib.metadata import version
+
+    return version("runpod") in TESTED_VERSIONS
+
+
+def start_sdk_loop(
+    handler: Callable[..., Any], concurrency: int, *, refresh_worker: bool = False
+) -> None:
+    """Hand the process to the SDK's own loop, through its public API alone."""
+    keep_outputs_out_of_the_log()
+    import runpod
+
+    runpod.serverless.start(
+        {
+            "handler": handler,
+            "concurrency_modifier": lambda _current: concurrency,
+            "return_aggregate_stream": True,
+            "refresh_worker": refresh_worker,
+        }
+    )
+
+
+def run_fitness_checks() -> None:
+    """Run the SDK's host checks. A failed one is reported to the platform and exits with 1."""
+    # An SDK that is already imported may hold checks that the owner registered.
+    with contextlib.nullcontext() if "runpod" in sys.modules else _private_sdk():
+        asyncio.run(_module("rp_fitness").run_fitness_checks())
+
+
+class Sdk:
+    """The SDK's URLs, transport and heartbeat, without its job loop."""
+
+    def __init__(self) -> None:
+        with _private_sdk():
+            self._jobs = _module("rp_job")
+            self._http = _module("rp_http")
+            self._ping = _module("rp_ping")
+            client = importlib.import_module("runpod.http_client")
+        self._session = client.AsyncClientSession()
+        self._held: str | None = None
+        self._closed = threading.Event()
+
+    async def __aenter__(self) -> "Sdk":
+        needed = ("RUNPOD_AI_API_KEY", "RUNPOD_POD_ID", "RUNPOD_WEBHOOK_PING")
+        if all(environment.shared(name) for name in needed):
+            # The SDK would fork for this, which copies a large process that has threads.
+            threading.Thread(target=self._beat, name="runpod-heartbeat", daemon=True).start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._closed.set()
+        await self._session.close()
+
+    def hold(self, job_id: str) -> None:
+        """Name the job in heartbeats, without which the platform hands it to another worker."""
+        self._jobs.job_progress.add(job_id)
+        self._held = self._jobs.job_progress.get_job_list()
+
+    def release(self, job_id: str) -> None:
+        self._jobs.job_progress.remove(job_id)
+        self._held = self._jobs.job_progress.get_job_list()
+
+    async def take(self, count: int) -> list[Any]:
+        return await self._jobs.get_job(self._session, count) or []
+
+    async def stop_signals(self) -> list[str]:
+        return list(await self._jobs.get_stop_signals(self._session))
+
+    async def post_chunk(self, job_id: str, body: bytes) -> None:
+        await self._post(self._http.JOB_STREAM_URL, job_id, "false", body)
+
+    async def post_result(self, job_id: str, body: bytes) -> None:
+        await self._post(self._http.JOB_DONE_URL, job_id, "true", body)
+
+    async def post_return_value(self, job_id: str, body: bytes) -> None:
+        """The result of a job that was no stream."""
+        await self._post(self._http.JOB_DONE_URL, job_id, "false", body)
+
+    async def _post(self, template: str, job_id: str, is_stream: str, body: bytes) -> None:
+        # The SDK's public senders swallow failures; only `_transmit` raises them.
+        self._session.headers["X-Request-ID"] = job_id
+        url = f"{template.replace('$ID', job_id)}&isStream={is_stream}"
+        await self._http._transmit(self._session, url, body)
+
+    def _beat(self) -> None:
+        heartbeat = self._ping.Heartbeat()
+        heartbeat.PING_INTERVAL = max(heartbeat.PING_INTERVAL, 1)
+        heartbeat._mirror = SimpleNamespace(get=lambda: self._held)
+        with heartbeat._session:
+            while not self._closed.is_set():
+                heartbeat._send_ping()
+                self._closed.wait(heartbeat.PING_INTERVAL)
+
+
+def _module(name: str) -> Any:
+    return importlib.import_module(f"runpod.serverless.modules.{name}")
+
+
+@contextlib.contextmanager
+def _private_sdk() -> Iterator[None]:
+    """Import single SDK modules, unchanged, without running their packages' `__init__` files.
+
+    They leave `sys.modules` afterwards, so `import runpod` elsewhere still gets the whole SDK.
+    """
+    keep_outputs_out_of_the_log()
+    outer = _pop_sdk_modules()
+    try:
+        for name in _HEAVY_PACKAGES:
+            spec = importlib.util.find_spec(name)
+            if spec is None:
+                raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+            sys.modules[name] = importlib.util.module_from_spec(spec)
+        sys.modules[_DEBUGGER] = ModuleType(_DEBUGGER)
+        yield
+    finally:
+        _pop_sdk_modules()
+        sys.modules.update(outer)
+
+
+def _pop_sdk_modules() -> dict[str, ModuleType]:
+    names = [name for name in list(sys.modules) if name.partition(".")[0] == "runpod"]
+    return {name: sys.modules.pop(name) for name in names}
+
+
+def keep_outputs_out_of_the_log() -> None:
+    """The SDK reads its log level at import, and its default, DEBUG, prints every output."""
+    if environment.shared("RUNPOD_LOG_LEVEL") is not None:
+        return
+    environment.write({"RUNPOD_LOG_LEVEL": "INFO"})
+    if imported := sys.modules.get("runpod.serverless.modules.rp_logger"):  # by the user's file
+        imported.RunPodLogger.level = "INFO"

@@ -1,0 +1,23 @@
+"""The variables that vLLM and the other libraries must find, worked out from the settings."""
+
+from vllm_worker import environment
+from vllm_worker.engine.device import Device
+from vllm_worker.engine.variables import engine_variables
+from vllm_worker.settings import Settings
+from vllm_worker.startup.cache import StartupCache
+from vllm_worker.store import Places, writable_environment
+
+
+def prepare_for_store(settings: Settings, places: Places) -> None:
+    """The Hub's client reads these when it is imported, and its Xet part writes logs."""
+    changes: dict[str, str | None] = dict.fromkeys(settings.engine_env_removals)
+    changes |= writable_environment(places, settings.variables)
+    if settings.hf_token:
+        changes["HF_TOKEN"] = settings.hf_token.get_secret_value()
+    environment.write(changes)
+
+
+def prepare_for_engine(settings: Settings, device: Device, cache: StartupCache) -> None:
+    defaults = engine_variables(settings.flags, on_cpu=device.is_cpu)
+    unset = {name: value for name, value in defaults.items() if name not in settings.variables}
+    environment.write(unset | cache.environment(settings.variables))

@@ -1,0 +1,224 @@
+"""Send every model that the settings name through the store, and tell the engine where they are."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from vllm_worker.engine.device import Gpu
+from vllm_worker.engine.packages import check_quantization_plugins
+from vllm_worker.environment import is_switched_on
+from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.facts import Facts
+from vllm_worker.flag_names import FlagName
+from vllm_worker.settings import Settings
+from vllm_worker.sizing import Weights, check_fit
+from vllm_worker.sizing.config import quantization
+from vllm_worker.startup.library_environment import prepare_for_store
+from vllm_worker.store import (
+    Access,
+    Folder,
+    Places,
+    Resolved,
+    Store,
+    find_places,
+    parse_reference,
+)
+from vllm_worker.store.download.opening import open_source
+from vllm_worker.store.measure import float32_share, weight_sizes
+from vllm_worker.store.reference import COMMIT
+from vllm_worker.store.store import Prepared
+from vllm_worker.store.verify.check import is_multimodal
+from vllm_worker.store.wanted import Wanted, left_to_vllm, wanted_models
+
+logger = logging.getLogger(__name__)
+
+# vLLM formats these models' chats in code.
+_CHAT_WITHOUT_TEMPLATE = ("DeepseekV32", "DeepseekV4", "GptOss", "Grok")
+
+
+@dataclass(frozen=True)
+class Models:
+    flags: dict[str, Any]  # overrides for Settings.flags; None drops a flag
+    config: dict[str, Any]
+    weight_files: list[Path]
+    identity: str
+    has_chat_template: bool  # false only if chat requests are sure to fail
+    report: dict[str, Any]
+
+
+def places_for(settings: Settings, *, bake: bool = False) -> Places:
+    return find_places(
+        settings.variables,
+        base_path=settings.base_path,
+        local_dir=settings.local_cache_dir,
+        read_only_local_dir=settings.read_only_cache_dir,
+        download_dir=settings.flags.get(FlagName.DOWNLOAD_DIR),
+        on_platform=settings.on_platform,
+        bake=bake,
+    )
+
+
+def access_for(settings: Settings) -> Access:
+    token = settings.hf_token.get_secret_value() if settings.hf_token else None
+    return Access(token, settings.variables)
+
+
+def open_store(
+    settings: Settings,
+    places: Places | None = None,
+    on_pace: Callable[[float], None] = lambda _: None,
+) -> Store:
+    places = places or places_for(settings)
+    prepare_for_store(settings, places)
+    return Store(
+        places, replace(access_for(settings), on_pace=on_pace), refresh=settings.model_refresh
+    )
+
+
+def wanted_by(settings: Settings, facts: Facts) -> list[Wanted]:
+    modelscope = _uses_modelscope(settings)
+    return wanted_models(settings.model, settings.model_origin, settings.flags, facts, modelscope)
+
+
+def _uses_modelscope(settings: Settings) -> bool:
+    return is_switched_on(settings.variables, "VLLM_USE_MODELSCOPE")
+
+
+def fetch_models(
+    store: Store,
+    wanted: list[Wanted],
+    before_bulk: Callable[[dict[str, Prepared]], None] = lambda _: None,
+) -> dict[str, Prepared]:
+    prepared, errors = {}, []
+    for item in wanted:
+        try:
+            prepared[item.key] = store.prepare(
+                item.reference(), item.needs, item.origin_reference()
+            )
+        except WorkerError as error:
+            errors.append(error)
+    if errors:
+        # A fault of the deployment outlasts a retry, so it decides what happens next.
+        errors.sort(key=lambda error: error.blame is not Blame.DEPLOYMENT)
+        message = "\n".join(dict.fromkeys(error.message for error in errors))
+        hint = " ".join(dict.fromkeys(error.hint for error in errors))
+        raise WorkerError(errors[0].code, message, hint, errors[0].blame) from errors[0]
+    before_bulk(prepared)
+    return {key: store.complete(ready) for key, ready in prepared.items()}
+
+
+def resolve_models(
+    settings: Settings,
+    facts: Facts,
+    on_download: Callable[[], None] = lambda: None,
+    *,
+    gpus: Sequence[Gpu] = (),
+    on_pace: Callable[[float], None] = lambda _: None,
+) -> Models:
+    """Blocks until all is on disk. `on_download` is called once, before any bulk download."""
+
+    def before_bulk(prepared: dict[str, Prepared]) -> None:
+        _check_it_can_run(settings.flags, facts, prepared, gpus)
+        if any(item.plan.missing for item in prepared.values()):
+            on_download()
+
+    store = open_store(settings, on_pace=on_pace)
+    prepared = fetch_models(store, wanted_by(settings, facts), before_bulk)
+    resolved = {key: store.present(item) for key, item in prepared.items()}
+    described = resolved.get("hf_config_path") or resolved.get("model")
+    config = described.config if described else {}
+    identities = [settings.model if "model" not in resolved else ""]
+    identities += [f"{key}={item.identity}" for key, item in resolved.items()]
+    return Models(
+        flags=_engine_flags(settings, resolved),
+        config=config,
+        weight_files=[path for item in resolved.values() for path in item.weight_files],
+        identity=hashlib.sha256("\n".join(identities).encode()).hexdigest()[:32],
+        has_chat_template=_can_chat(settings, config, resolved),
+        report={
+            "commit": resolved["model"].report["commit"] if "model" in resolved else None,
+            "models": [item.report for item in resolved.values()],
+        },
+    )
+
+
+def _check_it_can_run(
+    flags: Mapping[str, Any], facts: Facts, prepared: dict[str, Prepared], gpus: Sequence[Gpu]
+) -> None:
+    methods = [quantization(p.plan.findings.config).get("quant_method") for p in prepared.values()]
+    methods += [flags.get(FlagName.QUANTIZATION), flags.get(FlagName.LOAD_FORMAT)]
+    check_quantization_plugins(methods, facts)
+    if "model" not in prepared:
+        return
+    plan = prepared["model"].plan
+    config = prepared.get("hf_config_path", prepared["model"]).plan.findings.config
+    share = flags.get(
+        FlagName.GPU_MEMORY_UTILIZATION, facts.flags[FlagName.GPU_MEMORY_UTILIZATION].default
+    )
+    if not share or flags.get(FlagName.KV_CACHE_MEMORY_BYTES):  # vLLM then takes what it needs
+        share = 1
+    weights = Weights(sum(weight_sizes(plan).values()), lambda: float32_share(plan))
+    check_fit(weights, config, flags, [gpu.total_bytes for gpu in gpus], share)
+
+
+def _engine_flags(settings: Settings, resolved: dict[str, Resolved]) -> dict[str, Any]:
+    paths = {key: str(item.path) for key, item in resolved.items()}
+    flags: dict[str, Any] = {"model": settings.model}
+    if "model" in paths:
+        flags |= dict.fromkeys((FlagName.REVISION, FlagName.CODE_REVISION, FlagName.DOWNLOAD_DIR))
+        tokenizer = settings.flags.get(FlagName.TOKENIZER)
+        load_format = str(settings.flags.get(FlagName.LOAD_FORMAT))
+        if not tokenizer or not left_to_vllm(tokenizer, load_format, _uses_modelscope(settings)):
+            flags |= dict.fromkeys((FlagName.TOKENIZER, FlagName.TOKENIZER_REVISION))
+    flags |= {key: paths[key] for key in ("model", "tokenizer", "hf_config_path") if key in paths}
+    if adapters := settings.flags.get(FlagName.LORA_MODULES):
+        flags[FlagName.LORA_MODULES] = [
+            {**adapter, "path": paths[f"lora:{index}"]} for index, adapter in enumerate(adapters)
+        ]
+    speculation = settings.flags.get(FlagName.SPECULATIVE_CONFIG) or {}
+    if "draft" in paths or speculation.get("model") == settings.model:
+        kept = {k: v for k, v in speculation.items() if k not in ("revision", "code_revision")}
+        flags[FlagName.SPECULATIVE_CONFIG] = {
+            **kept,
+            "model": paths.get("draft", flags[FlagName.MODEL]),
+        }
+    return flags
+
+
+def _can_chat(settings: Settings, config: dict[str, Any], resolved: dict[str, Resolved]) -> bool:
+    tokenizer = resolved.get("tokenizer") or resolved.get("model")
+    return bool(
+        tokenizer is None
+        or tokenizer.has_chat_template
+        or settings.flags.get(FlagName.CHAT_TEMPLATE)
+        or settings.flags.get(FlagName.TOKENIZER_MODE) not in (None, "auto", "hf", "slow")
+        or is_multimodal(config)  # vLLM ships templates for several of these
+        or "speculators_config" in config
+        or any(name in str(config.get("architectures")) for name in _CHAT_WITHOUT_TEMPLATE)
+    )
+
+
+def warn_if_moved(models: Models, settings: Settings) -> None:
+    """Blocks on the network, and never raises."""
+    # A worker with no network is serving well, and retries would fill its log with warnings.
+    access = replace(access_for(settings), retry_listing=False)
+    for entry in models.report["models"]:
+        name, revision, commit = entry["name"], entry["revision"], entry["commit"]
+        if not entry["from_cache"] or COMMIT.fullmatch(revision) or not COMMIT.fullmatch(commit):
+            continue
+        try:
+            remote = parse_reference(name, revision)
+            assert not isinstance(remote, Folder)
+            latest = open_source(remote, access).list(revision).commit
+        except Exception as error:
+            logger.debug("Could not ask whether %s has moved: %s", name, error)
+            continue
+        if latest != commit:
+            logger.warning(
+                "%s has moved: %s is now %s, and the cached %s is being served."
+                " Set MODEL_REFRESH=true to follow it at start.",
+                *(name, revision, latest[:12], commit[:12]),
+            )

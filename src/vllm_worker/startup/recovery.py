@@ -1,0 +1,106 @@
+"""The one policy for a failed start: whether to try again, when, and with what changed."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from vllm_worker.codes import Code
+from vllm_worker.engine.memory import SAVINGS, TooManySequences, next_savings
+from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.flag_names import FlagName
+from vllm_worker.startup.cache import StartupCache
+
+logger = logging.getLogger(__name__)
+
+HOST_PAUSES = (1.0, 4.0)
+# No cache can cause these, so a second start without one would only cost time.
+_NOT_THE_CACHE = {
+    Code.MAX_MODEL_LEN_TOO_LARGE,
+    Code.INVALID_SETTINGS,
+    Code.UNSUPPORTED_ARCHITECTURE,
+    Code.GPU_UNAVAILABLE,
+    Code.OUT_OF_MEMORY,
+    Code.PACKAGE_MISSING,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    """What an engine is about to be started with."""
+
+    flags: dict[str, Any]
+    chosen: Mapping[str, Any]  # the flags that the owner set, which stand
+    gpu_bytes: list[int]
+    model_identity: str
+    cache: StartupCache
+    is_cache_warm: bool
+
+    @property
+    def subject(self) -> list[Any]:
+        return ["savings", self.flags, self.gpu_bytes]
+
+
+class Recovery:
+    def __init__(self) -> None:
+        self.lasting_fault: WorkerError | None = None
+        self._savings: dict[str, Any] | None = None
+        self._launch: Launch | None = None
+        self._has_launched = False
+        self._refused: tuple[dict[str, Any], str, WorkerError] | None = None
+
+    def flags_for(self, launch: Launch) -> dict[str, Any]:
+        """With what memory has forced so far. Raises the fault that these very flags ended in."""
+        if self._savings is None:
+            noted = launch.cache.recall(launch.subject)
+            self._savings = {name: value for name, value in noted.items() if name in SAVINGS}
+            if self._savings:
+                logger.warning("memory ran out for an earlier worker with these settings")
+        flags = launch.flags | self._savings
+        if self._refused and self._refused[:2] == (flags, launch.model_identity):
+            raise self._refused[2]
+        if self._savings:
+            logger.warning("memory ran out, so this start uses %s", self._savings)
+        self._launch = launch
+        return flags
+
+    def note_success(self) -> None:
+        launch, self._launch = self._launch, None
+        if launch and self._savings:
+            launch.cache.remember(launch.subject, self._savings)
+
+    def pause_after(self, error: WorkerError, pauses: Iterator[float], *, alone: bool) -> float:
+        """Seconds until the next try, or raises what the start ends in.
+
+        `pauses` are those left for faults of the host. Nodes that are not `alone` must keep the
+        same flags, and can only start again together.
+        """
+        launch, self._launch = self._launch, None
+        if launch:
+            if self._set_cache_aside(error, launch):
+                if alone:
+                    return 0
+            elif isinstance(error, TooManySequences) and FlagName.MAX_NUM_SEQS in launch.chosen:
+                # As with a context that was set too long, only the owner can mend it.
+                error = WorkerError(error.code, error.message, error.hint, Blame.DEPLOYMENT)
+            tried = launch.flags | (self._savings or {})
+            if error.blame is Blame.DEPLOYMENT:
+                self._refused = (tried, launch.model_identity, error)
+            elif alone and (savings := next_savings(error, tried, launch.chosen)):
+                self._savings = (self._savings or {}) | savings
+                if isinstance(error, TooManySequences):
+                    return 0
+        if error.blame is Blame.HOST and (pause := next(pauses, None)) is not None:
+            logger.warning("start failed, trying again in %g s. %s", pause, error)
+            return pause
+        if error.blame is Blame.DEPLOYMENT and not alone:
+            self.lasting_fault = error  # the other nodes exit, so there is no checking again
+        raise error
+
+    def _set_cache_aside(self, error: WorkerError, launch: Launch) -> bool:
+        is_first, self._has_launched = not self._has_launched, True
+        if not (is_first and launch.is_cache_warm) or error.code in _NOT_THE_CACHE:
+            return False
+        logger.warning("start-up cache set aside, in case it caused that failure")
+        launch.cache.set_aside(launch.model_identity)
+        return True

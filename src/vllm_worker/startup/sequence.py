@@ -1,0 +1,150 @@
+"""One try at a start, in the boot order: model files, vLLM's import, the engine, the worker."""
+
+import logging
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from vllm_worker import __version__
+from vllm_worker.codes import Code
+from vllm_worker.engine.device import find_device
+from vllm_worker.engine.importing import import_vllm
+from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.facts import Facts
+from vllm_worker.flag_names import FlagName
+from vllm_worker.jobs import JobContext
+from vllm_worker.processes import NewProcesses
+from vllm_worker.settings import Settings, to_argv
+from vllm_worker.startup.cache_choice import choose_cache
+from vllm_worker.startup.cluster import Cluster
+from vllm_worker.startup.engine_flags import engine_flags
+from vllm_worker.startup.files import FilePreparation, Files
+from vllm_worker.startup.fitness import FitnessCheck
+from vllm_worker.startup.library_environment import prepare_for_engine, prepare_for_store
+from vllm_worker.startup.model_files import places_for, warn_if_moved
+from vllm_worker.startup.phases import Phases
+from vllm_worker.startup.recovery import Launch, Recovery
+from vllm_worker.worker import Worker
+
+if TYPE_CHECKING:
+    from vllm_worker.engine.async_engine import Engine
+
+logger = logging.getLogger(__name__)
+
+
+class Sequence:
+    def __init__(
+        self, phases: Phases, recovery: Recovery, *, checks_host: bool, serves_http: bool
+    ) -> None:
+        self._phases, self._recovery = phases, recovery
+        self._checks_host, self._serves_http = checks_host, serves_http
+
+    async def run(
+        self, settings: Settings, facts: Facts, on_launch: Callable[[], None] | None
+    ) -> Worker:
+        """`on_launch` is called once the engine's processes exist. A failure leaves none."""
+        cluster, processes = Cluster(settings.flags), NewProcesses()
+
+        def launched() -> None:
+            processes.seal()
+            if on_launch:
+                on_launch()
+
+        try:
+            return await self._run(settings, facts, cluster, launched if on_launch else None)
+        except BaseException as error:
+            stopped = WorkerError(Code.NODE_LOST, "Its start was stopped.", "", Blame.HOST)
+            cluster.give_up(error if isinstance(error, WorkerError) else stopped)
+            processes.kill()
+            raise
+
+    async def _run(
+        self,
+        settings: Settings,
+        facts: Facts,
+        cluster: Cluster,
+        on_launch: Callable[[], None] | None,
+    ) -> Worker:
+        phases = self._phases
+        prepare_for_store(settings, places_for(settings))
+        device = find_device(settings.variables)
+        cache = choose_cache(settings, facts, device)
+        preparation = FilePreparation(settings, facts, device, cache)
+        preparation.wait_until_sound()
+        phases.done("check")
+
+        prepare_for_engine(settings, device, cache)
+        fitness = FitnessCheck() if self._checks_host else None
+        import_vllm(facts.vllm_version)
+        from vllm_worker.engine.async_engine import Engine
+
+        phases.done("import")
+
+        files = preparation.result()
+        if fitness:
+            await fitness.wait()
+            self._checks_host = False  # a later fork could not check: vLLM may open CUDA here
+        # Nothing bounds the requests of HTTP mode, unless the owner has said how many to expect.
+        bounded = not self._serves_http or "max_concurrency" in settings.sources
+        flags = engine_flags(settings, files.models, settings.max_concurrency if bounded else None)
+        cluster.agree_on(files.models.identity, str(files.models.flags[FlagName.MODEL]))
+        phases.done("wait")
+
+        if not cluster.is_head:
+            cluster.follow(to_argv(flags, facts))
+        launch = Launch(
+            flags=flags,
+            chosen=settings.flags,
+            gpu_bytes=[gpu.total_bytes for gpu in device.gpus],
+            model_identity=files.models.identity,
+            cache=cache,
+            is_cache_warm=files.cache_state in ("hit", "local"),
+        )
+        argv = to_argv(self._recovery.flags_for(launch), facts)
+        engine = Engine(guards_media=not settings.allow_private_media_urls)
+        with cluster.watching_nodes(engine.processes):
+            await engine.start(argv, phases.done, on_launch)
+        self._recovery.note_success()
+        preparation.stop()
+        if FlagName.MAX_MODEL_LEN not in settings.flags:
+            logger.info("context length: %d tokens, the most that fits", engine.context_length)
+
+        _in_background(lambda: cache.publish(files.models.identity, files.cache_listing))
+        _in_background(lambda: warn_if_moved(files.models, settings))
+        return self._worker(settings, facts, files, engine, cluster)
+
+    def _worker(
+        self, settings: Settings, facts: Facts, files: Files, engine: "Engine", cluster: Cluster
+    ) -> Worker:
+        served, *aliases = settings.flags[FlagName.SERVED_MODEL_NAME]
+        description = {
+            "version": __version__,
+            "vllm_version": facts.vllm_version,
+            "model": served,
+            "context_length": engine.context_length,
+            "files": files.models.report,
+        }
+
+        async def status() -> dict[str, Any]:
+            timing = {"seconds": round(self._phases.total, 2), "phases": self._phases.seconds}
+            return worker.status() | {"startup": timing | {"cache": files.cache_state}}
+
+        engine.app.add_api_route("/worker/status", status, response_model=None)
+        adapters = [adapter["name"] for adapter in settings.flags.get(FlagName.LORA_MODULES, ())]
+        context = JobContext(
+            served_model=served,
+            other_models=(*aliases, *adapters),
+            routes=engine.routes,
+            facts=facts,
+            native_stream_format=settings.native_stream_format,
+            raw_openai_output=settings.raw_openai_output,
+            allowed_routes=settings.allowed_routes,
+            has_chat_template=files.models.has_chat_template,
+        )
+        worker = Worker(settings, engine, context, description, cluster.lost_node)
+        cluster.on_node_lost(worker.lose_engine)
+        return worker
+
+
+def _in_background(work: Callable[[], object]) -> None:
+    threading.Thread(target=work, daemon=True).start()

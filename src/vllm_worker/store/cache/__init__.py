@@ -1,0 +1,1 @@
+"""Where files are, and where new ones go."""

@@ -1,0 +1,112 @@
+"""Where fetched files are put: a Hub cache, or a plain folder."""
+
+import errno
+import os
+from pathlib import Path
+from typing import Protocol
+
+from vllm_worker.disk import link_atomically, read_text, remove, write_atomically
+from vllm_worker.store.cache.places import Cache
+from vllm_worker.store.cache.snapshots import repo_dirs
+from vllm_worker.store.listing import Listing, RemoteFile, save_listing
+from vllm_worker.store.reference import COMMIT, DEFAULT_REVISION, Remote
+from vllm_worker.store.verify.damage import find_damage
+from vllm_worker.store.verify.fileset import scan
+
+_NO_SYMLINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
+
+
+class Destination(Protocol):
+    root: Path
+    scratch: Path  # for private files; on the same file system, so that a rename publishes them
+    leases: Path
+
+    def holds(self, file: RemoteFile) -> bool: ...
+    def publish(self, file: RemoteFile, verified: Path) -> None: ...
+
+
+class CacheDestination:
+    def __init__(self, cache: Cache, remote: Remote, listing: Listing) -> None:
+        name = f"models--{remote.name}"
+        existing = repo_dirs(cache, remote)
+        existing.sort(key=lambda folder: not (folder / "snapshots" / listing.commit).exists())
+        self._repo = existing[0] if existing else cache.root / name
+        self._snapshot = self._repo / "snapshots" / listing.commit
+        self._revision, self._listing = remote.revision, listing
+        self.root = cache.root
+        self.scratch = self._repo / "blobs"
+        self.leases = cache.root / ".locks" / name.lower()
+
+    def open(self) -> None:
+        self._snapshot.mkdir(parents=True, exist_ok=True)
+        save_listing(self._repo, self._listing)
+        if self._revision != DEFAULT_REVISION:
+            # A snapshot that no ref explains would later be taken for the default branch.
+            write_atomically(self._repo / "refs" / self._listing.commit, self._listing.commit)
+
+    def record_revision(self) -> None:
+        if not COMMIT.fullmatch(self._revision):
+            write_atomically(self._repo / "refs" / self._revision, self._listing.commit)
+
+    def lacking(self, files: list[RemoteFile]) -> list[RemoteFile]:
+        return [
+            file for file in files if find_damage(file.name, self._snapshot / file.name, file.size)
+        ]
+
+    def holds(self, file: RemoteFile) -> bool:
+        """Also true if another commit left the same content here; it is then linked."""
+        if not self.lacking([file]):
+            return True
+        if find_damage(file.name, self.scratch / file.blob, file.size):
+            return False
+        self._link(file)
+        return True
+
+    def publish(self, file: RemoteFile, verified: Path) -> None:
+        verified.replace(self.scratch / file.blob)
+        self._link(file)
+
+    def _link(self, file: RemoteFile) -> None:
+        blob, pointer = self.scratch / file.blob, self._snapshot / file.name
+        try:
+            link_atomically(pointer, os.path.relpath(blob, pointer.parent))
+        except OSError as error:
+            if error.errno not in _NO_SYMLINKS:
+                raise
+            blob.replace(pointer)
+
+
+class FolderDestination:
+    """Plain files. A hidden record per file tells a current one from another of the same size."""
+
+    def __init__(self, folder: Path) -> None:
+        self.root = folder
+        self.scratch = self.leases = folder / ".vllm-worker"
+        self._records = self.scratch / "v1"
+
+    def holds(self, file: RemoteFile) -> bool:
+        recorded = read_text(self._records / file.name) == file.blob
+        return recorded and not find_damage(file.name, self.root / file.name, file.size)
+
+    def publish(self, file: RemoteFile, verified: Path) -> None:
+        path = self._inside(file.name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        verified.replace(path)
+        self.record(file)
+
+    def record(self, file: RemoteFile) -> None:
+        write_atomically(self._records / file.name, file.blob)
+
+    def drop_outdated(self, wanted: list[RemoteFile]) -> None:
+        """Remove what an earlier run fetched of another revision, so that two are never mixed."""
+        current = {file.name: file.blob for file in wanted}
+        for name in scan(self._records):
+            if read_text(self._records / name) != current.get(name):
+                self._inside(name).unlink(missing_ok=True)
+                remove(self._records / name)
+
+    def _inside(self, name: str) -> Path:
+        path = self.root / name
+        if not path.parent.resolve().is_relative_to(self.root.resolve()):
+            raise OSError(errno.EXDEV, f"{path.parent} is a link that leads out of the folder")
+        return path

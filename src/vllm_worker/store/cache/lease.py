@@ -1,0 +1,109 @@
+"""A note that says "I am downloading this". It only saves work; nothing relies on it.
+
+File locks are not trusted across hosts, and a frozen holder would keep one for ever. So the holder
+rewrites a file while it makes headway, and a waiter takes over when it stops changing.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from vllm_worker.disk import read_text, remove, write_atomically
+
+logger = logging.getLogger(__name__)
+
+STALE_AFTER = 30.0
+_POLL = 0.1
+_LOG_EVERY = 10
+_FORMAT_VERSION = 1
+
+
+def _field(note: str | None, name: str) -> Any:
+    try:
+        return json.loads(note or "")[name]
+    except (ValueError, LookupError, TypeError):
+        return None
+
+
+class Lease:
+    def __init__(self, path: Path, subject: str) -> None:
+        self._path = path
+        self._subject = subject
+        self._owner = os.urandom(8).hex()
+        self._steps: int | None = None
+
+    def acquire(
+        self, done: Callable[[], bool], on_pace: Callable[[float], None] = lambda _: None
+    ) -> None:
+        """Return when it is our turn, when the work is `done`, or when leases do not work here."""
+        seen, changed_at, next_log = None, time.monotonic(), 0.0
+        with contextlib.suppress(OSError):
+            while not done() and not self._create():
+                note, now = read_text(self._path), time.monotonic()
+                if note != seen:
+                    seen, changed_at = note, now
+                if now - changed_at > STALE_AFTER or self._long_abandoned():
+                    if self._take_over():
+                        return
+                    changed_at = time.monotonic()
+                elif now >= next_log:
+                    status = _field(note, "status") or "starting"
+                    logger.info("Waiting for another worker to fetch %s: %s", self._subject, status)
+                    if isinstance(seconds_left := _field(note, "seconds_left"), int | float):
+                        on_pace(seconds_left)
+                    next_log = now + _LOG_EVERY
+                time.sleep(_POLL)
+
+    def renew(self, steps: int, status: str, seconds_left: float | None = None) -> None:
+        # The estimate changes in a stall too, and waiters must see a stalled note stand still.
+        if steps != self._steps and self._is_ours():
+            self._steps = steps
+            with contextlib.suppress(OSError):
+                write_atomically(self._path, self._note(steps, status, seconds_left))
+
+    def release(self) -> None:
+        if self._is_ours():
+            remove(self._path)
+
+    def _note(self, steps: int = 0, status: str = "", seconds_left: float | None = None) -> str:
+        note = {
+            "owner": self._owner,
+            "steps": steps,
+            "status": status,
+            "seconds_left": seconds_left and round(seconds_left),
+        }
+        return json.dumps({"format_version": _FORMAT_VERSION, **note})
+
+    def _is_ours(self) -> bool:
+        return bool(_field(read_text(self._path), "owner") == self._owner)
+
+    def _create(self) -> bool:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with self._path.open("x") as file:
+                file.write(self._note())
+        except FileExistsError:
+            return False
+        except OSError:
+            remove(self._path)  # on a full disk it is left empty, and others would wait on it
+            raise
+        return True
+
+    def _long_abandoned(self) -> bool:
+        # Clocks differ between hosts, hence the margin. A wrong guess costs one more download.
+        try:
+            return time.time() - self._path.stat().st_mtime > 10 * STALE_AFTER
+        except FileNotFoundError:
+            return False
+
+    def _take_over(self) -> bool:
+        write_atomically(self._path, self._note())
+        time.sleep(3 * _POLL)  # of several waiters that take over at once, the last one wins
+        if won := self._is_ours():
+            logger.warning("The worker that was fetching %s stopped; taking over.", self._subject)
+        return won

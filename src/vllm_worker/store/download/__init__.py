@@ -1,0 +1,1 @@
+"""Fetching from the Hub and from buckets."""

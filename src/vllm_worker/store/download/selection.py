@@ -1,0 +1,108 @@
+"""Choose which of a source's files to fetch: all that may be needed, in one weight format."""
+
+import posixpath
+import re
+from collections.abc import Iterable
+
+from vllm_worker.store.listing import Listing, RemoteFile
+from vllm_worker.store.needs import Needs
+from vllm_worker.store.verify.fileset import FileSet
+from vllm_worker.store.verify.weights import (
+    TRAINING_STATE,
+    formats_for,
+    indexed_shards,
+    is_ignored,
+    is_weight,
+    offered_formats,
+)
+
+# Named by what to leave out, because a model's own code may open any file beside it.
+_OTHER_RUNTIMES = re.compile(
+    r"\.(onnx(_data\w*|\.data)?|gguf|ggml|h5|msgpack|ot|tflite|mlmodel|nemo|engine|llamafile)$"
+    r"|(^|/)(onnx|openvino|coreml|original|metal|runs|checkpoint-\d+|global_step\d+)/"
+    r"|(^|/)openvino_|\.(zip|tar|gz|tgz|parquet|arrow)$"
+)
+_FOR_PEOPLE = re.compile(r"\.(md|pdf|png|jpe?g|gif|svg|webp|mp4|mp3|wav|ipynb)$", re.IGNORECASE)
+_WHOLE_MODEL = re.compile(r"(model|pytorch_model|consolidated|adapter_model)\b.*")
+_LARGEST_EXTRA_HEAD = 512 * 2**20
+_SMALL = 64 * 2**20
+
+
+def is_bulk(file: RemoteFile) -> bool:
+    return is_weight(file.name) or (file.size > _SMALL and not file.name.endswith(".json"))
+
+
+def only_gguf(names: Iterable[str]) -> bool:
+    names = list(names)
+    return any(name.lower().endswith(".gguf") for name in names) and not any(map(is_weight, names))
+
+
+def select_files(
+    listing: Listing,
+    needs: Needs,
+    *,
+    prefer: Iterable[str | None] = (),
+    extra_suffixes: tuple[str, ...] = (),
+) -> list[RemoteFile]:
+    """`prefer` names weight formats to take first; `extra_suffixes` adds files meant for people."""
+    usable = {
+        name: file
+        for name, file in listing.files.items()
+        if not _OTHER_RUNTIMES.search(name)
+        and not any(part.startswith(".") for part in name.split("/"))
+        and not (is_weight(name) and TRAINING_STATE.fullmatch(posixpath.basename(name)))
+        and (not _FOR_PEOPLE.search(name) or name.endswith(extra_suffixes))
+    }
+    if needs.role == "code":
+        return [file for name, file in usable.items() if name.endswith(".py")]
+    chosen = {name for name in usable if not is_weight(name) and not _is_index(name)}
+    if needs.weights:
+        wanted = {name: file for name, file in usable.items() if not is_ignored(name, needs)}
+        chosen |= _weights(wanted, needs, set(prefer))
+    else:
+        chosen = {name for name in chosen if not is_bulk(usable[name])}
+    return [usable[name] for name in sorted(chosen)]
+
+
+def follow_index(
+    chosen: list[RemoteFile], listing: Listing, on_disk: FileSet, needs: Needs
+) -> list[RemoteFile]:
+    """Once the index is on disk, it and not the file names says which shards make the model."""
+    names = {file.name for file in chosen}
+    for weight_format in formats_for(needs):
+        if weight_format.index in names and (shards := indexed_shards(on_disk, weight_format)):
+            names -= {name for name in weight_format.members(names) if _WHOLE_MODEL.match(name)}
+            names |= listing.files.keys() & shards
+    return [listing.files[name] for name in sorted(names)]
+
+
+def _is_index(name: str) -> bool:
+    return name.endswith(".index.json")
+
+
+def _weights(files: dict[str, RemoteFile], needs: Needs, prefer: set[str | None]) -> set[str]:
+    everything = {name for name in files if is_weight(name) or _is_index(name)}
+    if not formats_for(needs):
+        return everything
+    chosen: set[str] = set()
+    if offered := offered_formats(files, needs):
+        main = next((f for f in offered if f.name in prefer), next(iter(offered)))
+        chosen.update(offered[main], {main.index} & everything)
+    for name in everything:
+        folder, base = posixpath.split(name)
+        if not folder:
+            # Some models keep a small extra head, such as sparse_linear.pt, beside the weights.
+            small = files[name].size <= _LARGEST_EXTRA_HEAD
+            if (
+                offered
+                and small
+                and name.endswith((".pt", ".pth"))
+                and not _WHOLE_MODEL.match(base)
+            ):
+                chosen.add(name)
+        elif ".safetensors" in base or not any(
+            other.endswith(".safetensors") and posixpath.dirname(other) == folder
+            for other in everything
+        ):
+            chosen.add(name)
+    return chosen

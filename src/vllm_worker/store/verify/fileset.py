@@ -1,0 +1,117 @@
+"""One revision of a model, as far as it lies on disk, perhaps spread over several places."""
+
+import json
+import os
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vllm_worker.store.cache.places import Cache
+from vllm_worker.store.verify.damage import find_damage
+
+MISSING = "is missing"
+_DEEPEST = 4
+# Bounds the walk when a path names something far larger than a model, such as a whole volume.
+_MOST_FOLDERS = 200
+_READERS = 8
+
+
+@dataclass(frozen=True)
+class Copy:
+    label: str
+    folder: Path
+    names: frozenset[str]
+    cache: Cache | None = None  # set if damage here may be repaired in place
+    pristine: bool = True  # false for a user's folder, whose files may have been edited
+
+
+def scan(folder: Path) -> frozenset[str]:
+    """Relative names of the files in a folder, dead links included."""
+    names, pending = set(), [""]
+    for prefix in pending:
+        try:
+            entries = sorted(os.scandir(folder / prefix), key=lambda entry: entry.name)
+        except OSError:
+            continue
+        for entry in entries:
+            if entry.name.startswith(".") or entry.name == "__pycache__":
+                continue
+            if not os.path.isdir(entry):
+                names.add(prefix + entry.name)
+            elif prefix.count("/") < _DEEPEST and len(pending) < _MOST_FOLDERS:
+                pending.append(f"{prefix}{entry.name}/")
+    return frozenset(names)
+
+
+class FileSet:
+    """Each file comes from the first copy in which it is sound."""
+
+    def __init__(
+        self,
+        copies: Sequence[Copy],
+        *,
+        sizes: dict[str, int] | None = None,
+        absent: Iterable[str] = (),
+        promised: Iterable[str] = (),
+    ) -> None:
+        self.copies = copies
+        self.sizes = sizes  # every file that the source has, where that is known
+        self.promised = frozenset(promised)  # about to be downloaded, so taken to be sound
+        self.names = self.promised.union(*(copy.names for copy in copies))
+        self._absent = frozenset(absent)
+        self._located: dict[str, tuple[Copy | None, str | None]] = {}
+
+    @property
+    def expects_more(self) -> bool:
+        """Whether these are cached files of a source whose full list of files is not known."""
+        return self.sizes is None and all(copy.pristine for copy in self.copies)
+
+    def source_has(self, name: str) -> bool | None:
+        if self.sizes is not None:
+            return name in self.sizes
+        return False if name in self._absent else None
+
+    def holder(self, name: str) -> Copy | None:
+        return self._locate(name)[0]
+
+    def path(self, name: str) -> Path | None:
+        holder = self.holder(name)
+        return holder.folder / name if holder else None
+
+    def problem(self, name: str) -> str | None:
+        return None if name in self.promised else self._locate(name)[1]
+
+    def examine(self, names: Sequence[str]) -> None:
+        """Check many files at once, because on a network volume each read is a round trip."""
+        unseen = [name for name in names if name not in self._located]
+        if len(unseen) > _READERS:
+            with ThreadPoolExecutor(_READERS) as pool:
+                list(pool.map(self._locate, unseen))
+
+    def json(self, name: str) -> Any:
+        path = self.path(name)
+        try:
+            return json.loads(path.read_bytes()) if path else None
+        except (OSError, ValueError, RecursionError):
+            return None
+
+    def mapping(self, name: str) -> dict[str, Any]:
+        content = self.json(name)
+        return content if isinstance(content, dict) else {}
+
+    def _locate(self, name: str) -> tuple[Copy | None, str | None]:
+        if name not in self._located:
+            self._located[name] = self._search(name)
+        return self._located[name]
+
+    def _search(self, name: str) -> tuple[Copy | None, str | None]:
+        problems = []
+        for copy in self.copies:
+            if name in copy.names:
+                size = self.sizes.get(name) if self.sizes and copy.pristine else None
+                if not (problem := find_damage(name, copy.folder / name, size)):
+                    return copy, None
+                problems.append(problem)
+        return None, problems[0] if problems else MISSING

@@ -1,0 +1,176 @@
+"""The weight formats vLLM loads, and the check that one of them is whole."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from vllm_worker.store.listing import is_safe_name
+from vllm_worker.store.needs import Fault, Findings, Needs
+from vllm_worker.store.verify.fileset import FileSet
+
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".tensors", ".npz", ".distcp")
+TRAINING_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state)[\w.-]*")
+_SHARD = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.\w+)")
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    name: str
+    pattern: str
+    index: str
+
+    def members(self, names: Iterable[str]) -> list[str]:
+        return sorted(
+            name
+            for name in names
+            if "/" not in name
+            and fnmatchcase(name, self.pattern)
+            and not TRAINING_STATE.fullmatch(name)
+        )
+
+
+_MISTRAL = WeightFormat(
+    "mistral", "consolidated*.safetensors", "consolidated.safetensors.index.json"
+)
+_SAFETENSORS = WeightFormat("safetensors", "*.safetensors", "model.safetensors.index.json")
+_BIN = WeightFormat("bin", "*.bin", "pytorch_model.bin.index.json")
+_PT = WeightFormat("pt", "*.pt", "")
+_ADAPTER = tuple(WeightFormat(s, f"adapter_model.{s}", "") for s in ("safetensors", "bin", "pt"))
+_BY_LOAD_FORMAT = {
+    "auto": (_MISTRAL, _SAFETENSORS, _BIN, _PT),
+    "hf": (_SAFETENSORS, _BIN, _PT),
+    "bitsandbytes": (_SAFETENSORS, _BIN, _PT),
+    "safetensors": (_SAFETENSORS,),
+    "fastsafetensors": (_SAFETENSORS,),
+    "instanttensor": (_SAFETENSORS,),
+    "runai_streamer": (_SAFETENSORS,),
+    "mistral": (_MISTRAL,),
+    "npcache": (_BIN,),
+    "pt": (_PT,),
+}
+
+
+def is_weight(name: str) -> bool:
+    return name.endswith(WEIGHT_SUFFIXES)
+
+
+def formats_for(needs: Needs) -> tuple[WeightFormat, ...]:
+    """In vLLM's order of preference. Empty for a loader whose files we do not know."""
+    return _ADAPTER if needs.role == "adapter" else _BY_LOAD_FORMAT.get(needs.load_format, ())
+
+
+def offered_formats(names: Iterable[str], needs: Needs) -> dict[WeightFormat, list[str]]:
+    names = set(names)
+    offered = {}
+    for weight_format in formats_for(needs):
+        members = weight_format.members(names)
+        if weight_format is _SAFETENSORS:
+            # Mistral's repos hold the same weights twice, under one suffix.
+            consolidated = _MISTRAL.members(members)
+            if _MISTRAL in offered or len(consolidated) < len(members):
+                members = [name for name in members if name not in consolidated]
+        if members:
+            offered[weight_format] = members
+    return offered
+
+
+def indexed_shards(files: FileSet, weight_format: WeightFormat) -> list[str] | None:
+    weight_map = files.mapping(weight_format.index).get("weight_map")
+    try:
+        shards = set(weight_map.values()) if isinstance(weight_map, dict) else set()
+    except TypeError:
+        return None
+    valid = shards and all(isinstance(name, str) and is_safe_name(name) for name in shards)
+    return sorted(shards) if valid else None
+
+
+def _numbered_siblings(members: list[str]) -> list[str]:
+    """With no index, "-00002-of-00005" still tells which shards there should be."""
+    series: dict[tuple[str, int, str, int], set[int]] = {}
+    for match in filter(None, map(_SHARD.fullmatch, members)):
+        key = (match[1], len(match[2]), match[3], int(match[4]))
+        series.setdefault(key, set()).add(int(match[2]))
+    names = set(members)
+    for (stem, width, tail, count), seen in series.items():
+        last = count - 1 if 0 in seen else count
+        names.update(f"{stem}{number:0{width}}{tail}" for number in range(1, last + 1))
+    return sorted(names)
+
+
+def _check_format(
+    files: FileSet, weight_format: WeightFormat, members: list[str]
+) -> tuple[list[str], list[Fault]]:
+    faults, shards, why = [], None, ""
+    index = weight_format.index
+    if index in files.names and index not in files.promised:
+        if shards := indexed_shards(files, weight_format):
+            why = f" (named in {index})"
+        else:
+            faults.append(Fault(index, files.problem(index) or "has no usable weight_map"))
+    shards = shards or _numbered_siblings(members)
+    files.examine(shards)
+    faults += [Fault(name, problem + why) for name in shards if (problem := files.problem(name))]
+    return shards, faults
+
+
+def is_ignored(name: str, needs: Needs) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in needs.ignore_patterns)
+
+
+def _listed_weights(files: FileSet, needs: Needs) -> list[str]:
+    if not all(copy.pristine for copy in files.copies):
+        return []
+    return [name for name in files.sizes or () if not is_ignored(name, needs)]
+
+
+def check_weights(files: FileSet, needs: Needs, findings: Findings) -> None:
+    formats = formats_for(needs)
+    if not formats:
+        findings.warnings.append(f"The weights for LOAD_FORMAT={needs.load_format} are unchecked.")
+        findings.used.update(filter(is_weight, files.names))
+        at_source = filter(is_weight, files.sizes or ())
+        if not any(map(is_weight, files.names)) and (first := next(at_source, None)):
+            findings.faults.append(Fault(first, "is missing"))
+        return
+    offered = offered_formats(files.names, needs) or {
+        f: [] for f in formats if f.index in files.names
+    }
+    if not offered:
+        _report_no_weights(files, needs, findings)
+        return
+    checked = []
+    listed = offered_formats(_listed_weights(files, needs), needs)
+    for weight_format, members in offered.items():
+        if not files.source_has(weight_format.index):
+            # With no index, vLLM loads whichever files it finds, and would miss none of them.
+            members = sorted({*members, *listed.get(weight_format, ())})
+        checked.append((weight_format, *_check_format(files, weight_format, members)))
+        # Stray .bin or .pt files, a projector say, are no stand-in for broken safetensors.
+        whole_model = len(checked) == 1 or any("model" in name for name in members)
+        if whole_model and not checked[-1][2]:
+            chosen, shards, faults = checked.pop()
+            break
+    else:
+        chosen, shards, faults = checked.pop(0)
+    for rejected, _, _ in checked:
+        findings.hidden.update(offered[rejected], [rejected.index])
+    findings.weight_format, findings.weights = chosen.name, shards
+    findings.used.update(shards, {chosen.index} & files.names)
+    findings.faults += faults
+
+
+def _report_no_weights(files: FileSet, needs: Needs, findings: Findings) -> None:
+    patterns = " or ".join(f.pattern for f in formats_for(needs) if f is not _MISTRAL)
+    wanted = patterns or _MISTRAL.pattern
+    present = sorted(n for n in files.names if is_weight(n) and not TRAINING_STATE.fullmatch(n))
+    known_elsewhere = offered_formats(files.sizes or (), needs)
+    nested = [name for name in present if "/" in name and not name[0].isdigit()]
+    if needs.load_format == "auto" and nested and not known_elsewhere and not files.expects_more:
+        findings.warnings.append(f"The layout of the weights ({nested[0]}) is unknown to us.")
+        findings.used.update(present)
+    elif present and needs.load_format != "auto" and not known_elsewhere:
+        problem = f"is missing: LOAD_FORMAT={needs.load_format} does not read {present[0]}"
+        findings.faults.append(Fault(wanted, problem, hint="Unset LOAD_FORMAT."))
+    else:
+        findings.faults.append(Fault(wanted, "is missing: there are no weights"))

@@ -1,0 +1,104 @@
+"""A started worker: the one path of every request to its engine, and the watch on that engine."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import AsyncGenerator, Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from vllm_worker.engine import health
+from vllm_worker.engine.call import JSON_HEADERS, Call, Headers
+from vllm_worker.errors import WorkerError
+from vllm_worker.jobs import JobContext, Output, Presenter
+from vllm_worker.running_job import RunningJob
+from vllm_worker.settings import Settings
+
+if TYPE_CHECKING:
+    from vllm_worker.engine.async_engine import Engine
+
+logger = logging.getLogger(__name__)
+
+# Shared by all streams. A POST costs this process far more than a token, so without a bound a
+# quick platform would have it post token by token and hold the engine back.
+CHUNKS_PER_SECOND = 1000
+
+
+class Worker:
+    def __init__(
+        self,
+        settings: Settings,
+        engine: "Engine",
+        context: JobContext,
+        description: Mapping[str, Any],
+        lost_node: Callable[[], WorkerError | None] = lambda: None,
+    ) -> None:
+        self.settings = settings
+        self.context = context
+        self.fault: WorkerError | None = None
+        self.lost = asyncio.Event()
+        self._engine = engine
+        self._description = description
+        self._lost_node = lost_node
+        self._calls: set[Call] = set()
+        self._watch = asyncio.create_task(self._watch_engine())
+
+    def status(self) -> dict[str, Any]:
+        return {
+            **self._description,
+            "load": {**self._engine.load(), "max_concurrency": self.settings.max_concurrency},
+            "pid": os.getpid(),
+            "engine_pids": self._engine.processes.pids(),
+        }
+
+    async def exchange(
+        self, job: RunningJob, presenter: Presenter, headers: Headers = JSON_HEADERS
+    ) -> AsyncGenerator[Output, None]:
+        """Sends the presenter's request. Each output holds all that came since the last one."""
+        if ended := self.fault or job.ending:
+            raise ended
+        job.route = job.route or presenter.request.route
+        call = Call(self._engine.app, presenter.request, presenter, headers)
+        self._calls.add(call)
+        try:
+            with job.holding(call, presenter):
+                finished, next_chunk_at = False, 0.0
+                while not finished:
+                    await call.wait_for_end(next_chunk_at - time.monotonic())
+                    await call.wait_for_news()
+                    finished = call.finished
+                    while outputs := presenter.take():
+                        if presenter.has_failed and (fault := self._engine_fault()):
+                            raise fault
+                        if presenter.is_paced:
+                            next_chunk_at = time.monotonic() + len(self._calls) / CHUNKS_PER_SECOND
+                        for output in outputs:
+                            job.saw(output, presenter)
+                            yield output
+                        if not finished:
+                            break
+                if call.error:
+                    raise call.error
+        except WorkerError as reported:
+            raise self._engine_fault() or reported from None
+        finally:
+            self._calls.discard(call)
+
+    def lose_engine(self, fault: WorkerError) -> None:
+        if self.fault:
+            return
+        self.fault = self._lost_node() or fault
+        logger.error("%s", self.fault)
+        self.lost.set()
+        for call in self._calls:
+            call.abort(self.fault)
+
+    def _engine_fault(self) -> WorkerError | None:
+        """vLLM's reply to a dead engine is a plain error, and may come before the watch sees it."""
+        if self._engine.dead:
+            self.lose_engine(health.death(self._engine))
+        return self.fault
+
+    async def _watch_engine(self) -> None:
+        timeout = self.settings.engine_hang_timeout
+        self.lose_engine(await health.wait_for_fault(self._engine, timeout))

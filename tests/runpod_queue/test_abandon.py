@@ -1,0 +1,48 @@
+import asyncio
+from types import SimpleNamespace
+
+from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.jobs import Aggregate
+from vllm_worker.runpod_queue import loop
+
+
+def test_the_open_poll_is_closed_before_a_lost_engine_is_reported(monkeypatch):
+    happened = []
+
+    async def work():
+        polling, lost, jobs = asyncio.Event(), asyncio.Event(), [{"id": "a"}]
+
+        async def take(count):
+            if jobs:
+                return [jobs.pop()]
+            polling.set()
+            try:
+                await asyncio.Event().wait()
+            finally:
+                happened.append("poll closed")
+
+        async def post(job_id, body):
+            happened.append("posted")
+
+        async def run_job(job):
+            await polling.wait()
+            lost.set()
+            yield "the error event"
+            raise WorkerError("engine_died", "It died.", "Retry.", Blame.HOST)
+
+        class Sdk(SimpleNamespace):
+            async def __aenter__(self):
+                return self
+
+            async def __aexit__(self, *_):
+                pass
+
+        sdk = Sdk(take=take, post_chunk=post, post_result=post, stop_signals=asyncio.Event().wait)
+        sdk.hold = sdk.release = lambda job_id: None
+        monkeypatch.setattr(loop, "Sdk", lambda: sdk)
+        await loop.take_jobs(
+            run_job, concurrency=2, stop=asyncio.Event(), new_aggregate=Aggregate, abandon=lost
+        )
+
+    asyncio.run(work())
+    assert happened == ["poll closed", "posted", "posted"]

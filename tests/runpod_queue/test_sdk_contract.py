@@ -1,0 +1,118 @@
+"""What platform/sdk.py relies on in the SDK. Pass these before adding to TESTED_VERSIONS."""
+
+import asyncio
+import json
+import subprocess
+import sys
+from typing import Any
+
+import pytest
+from aiohttp import test_utils, web
+
+from testbed.harness import Endpoint, worker_environment
+from testbed.scripted_worker import COMMAND
+from vllm_worker import runpod_queue
+from vllm_worker.runpod_queue import sdk
+
+
+def python(code: str, **variables: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        [sys.executable, "-c", code],
+        env=worker_environment(**variables),
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+
+
+def test_only_a_listed_version_counts_as_tested(monkeypatch: pytest.MonkeyPatch) -> None:
+    assert runpod_queue.sdk_is_tested()
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "1.99.0")
+    assert not runpod_queue.sdk_is_tested()
+
+
+def test_the_loop_loads_no_heavy_module_and_leaves_the_sdk_importable() -> None:
+    result = python("""
+import asyncio, sys
+from vllm_worker.runpod_queue.sdk import Sdk
+assert not {"runpod", "aiohttp", "requests"} & sys.modules.keys()
+async def load():
+    async with Sdk(): pass
+asyncio.run(load())
+assert not {"runpod", "paramiko", "boto3", "cpuinfo", "fastapi"} & sys.modules.keys()
+import runpod
+assert runpod.Endpoint and runpod.serverless.modules.rp_job.rp_debugger.get_debugger_output
+""")
+    assert result.returncode == 0, result.stderr
+
+
+def test_our_posts_equal_the_sdks_own(monkeypatch: pytest.MonkeyPatch) -> None:
+    seen: list[Any] = []
+
+    async def record(request: web.Request) -> web.Response:
+        seen.append((request.path_qs, dict(request.headers), await request.read()))
+        return web.Response()
+
+    async def post_both_ways() -> None:
+        app = web.Application()
+        app.router.add_post("/{path:.*}", record)
+        async with test_utils.TestServer(app, host="127.0.0.1") as server:
+            origin = f"http://127.0.0.1:{server.port}"
+            monkeypatch.setenv("RUNPOD_POD_ID", "w")
+            monkeypatch.setenv("RUNPOD_WEBHOOK_POST_STREAM", f"{origin}/s/$RUNPOD_POD_ID/$ID?a=1")
+            monkeypatch.setenv("RUNPOD_WEBHOOK_POST_OUTPUT", f"{origin}/o/$RUNPOD_POD_ID/$ID?a=1")
+            async with sdk.Sdk() as ours:
+
+                async def handler(job: Any) -> Any:
+                    yield "a"
+
+                config = {"handler": handler, "return_aggregate_stream": True}
+                ours._jobs.rp_debugger.clear_debugger_output = lambda: None
+                await ours.post_chunk("j", json.dumps({"output": "a"}).encode())
+                await ours.post_result("j", json.dumps({"output": ["a"]}).encode())
+                await ours._jobs.handle_job(ours._session, config, {"id": "j"})
+
+    asyncio.run(post_both_ways())
+    assert seen[:2] == seen[2:]
+    assert [post[0] for post in seen[:2]] == [
+        "/s/w/j?a=1&isStream=false",
+        "/o/w/j?a=1&isStream=true",
+    ]
+
+
+def test_fitness_checks_pass_when_switched_off() -> None:
+    assert (
+        python("from vllm_worker import runpod_queue; runpod_queue.run_fitness_checks()").returncode
+        == 0
+    )
+
+
+def test_the_sdks_own_checks_load_into_the_registry_that_is_run() -> None:
+    # The SDK skips its checks in silence if they fail to import. They stay switched off here,
+    # because one of them dials a public address.
+    with sdk._private_sdk():
+        register = sdk._module("rp_fitness").register_fitness_check
+        assert sdk._module("rp_system_fitness").register_fitness_check is register
+        assert sdk._module("rp_gpu_fitness").register_fitness_check is register
+        assert sdk._module("rp_gpu_fitness").get_binary_path("gpu_test").is_file()
+
+
+def test_a_check_that_the_owner_registered_is_run() -> None:
+    result = python("""
+import runpod
+from vllm_worker import runpod_queue
+runpod.serverless.register_fitness_check(lambda: 1 / 0)
+runpod_queue.run_fitness_checks()
+""")
+    assert (result.returncode, "ZeroDivisionError" in result.stdout) == (1, True)
+
+
+@pytest.mark.parametrize("arguments", [[], ["--stock"]])
+def test_either_loop_delivers_and_logs_no_output(arguments: list[str]) -> None:
+    with Endpoint(command=[*COMMAND, *arguments], MAX_CONCURRENCY="1") as endpoint:
+        job_id = endpoint.run({"outputs": ["private", "words"]})
+        assert list(endpoint.stream(job_id)) == ["private", "words"]
+        assert endpoint.status(job_id)["output"] == ["private", "words"]
+        assert "private" not in endpoint.log
+        # The stock loop outlives SIGTERM for as long as its poll stays open.
+        endpoint.outage(60)

@@ -1,0 +1,177 @@
+"""What a real worker process does when it cannot start."""
+
+import asyncio
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from testbed.harness import HANDLER, START_TIMEOUT, Endpoint, error_of, native_text
+from testbed.real_models import linked_model, small_model
+from testbed.sources import Hub
+from tests.faults.helpers import assert_engine_holds_no_poll, endless, log_line
+from tests.support import COMMAND, GREEDY, Process, has_loaded_torch, with_mounts
+from vllm_worker.settings import Settings
+from vllm_worker.startup.phases import Phases
+from vllm_worker.startup.recovery import Recovery
+from vllm_worker.startup.sequence import Sequence
+
+TOKEN = "hf_ThisMustNeverBePrinted0123456789"
+
+
+def with_fitness_check(folder, expression):
+    script = Path(folder, "checked.py")
+    script.write_text(
+        "import runpod\n"
+        "from vllm_worker.commands.run import main\n"
+        f"runpod.serverless.register_fitness_check(lambda: {expression})\n"
+        "main()\n"
+    )
+    return [sys.executable, str(script)]
+
+
+def test_bad_settings_are_answered_without_loading_torch():
+    with Endpoint(MAX_CONCURRENCY="many", HF_TOKEN=TOKEN) as endpoint:
+        error = error_of(endpoint.runsync(GREEDY))
+        assert (error["code"], error["retryable"]) == ("invalid_settings", False)
+        assert "MAX_CONCURRENCY" in error["message"]
+        assert not has_loaded_torch(endpoint.worker.pid)
+        assert TOKEN not in endpoint.log
+
+
+def test_an_unset_model_is_an_error_on_the_platform():
+    with Endpoint(MODEL_NAME=None) as endpoint:
+        assert "MODEL_NAME" in error_of(endpoint.runsync(GREEDY))["message"]
+
+
+def test_a_faulty_worker_takes_one_job_at_a_time_and_exits_when_idle(tmp_path):
+    model = linked_model(tmp_path / "model", without=["model.safetensors"])
+    with Endpoint(MODEL_NAME=model, STARTUP_FAULT_IDLE_TIMEOUT="1") as endpoint:
+        first, second = endpoint.run(GREEDY), endpoint.run(GREEDY)
+        assert error_of(endpoint.wait(first))["code"] == "model_incomplete"
+        assert endpoint.status(second)["status"] == "IN_QUEUE"
+        assert not has_loaded_torch(endpoint.worker.pid)
+        assert error_of(endpoint.wait(second))["code"] == "model_incomplete"
+        assert endpoint.wait_exit() == 0
+
+
+def test_a_start_past_its_deadline_exits_and_takes_no_job():
+    with Endpoint(VLLM_STARTUP_TIMEOUT="1") as endpoint:
+        job = endpoint.run(GREEDY)
+        assert endpoint.wait_exit() == 1
+        assert "startup_timeout" in endpoint.log
+        assert endpoint.status(job)["status"] == "IN_QUEUE"
+        assert endpoint.worker.orphans == []
+
+
+@pytest.mark.engine
+def test_each_repair_is_noticed_until_the_same_process_serves(tmp_path):
+    folder = tmp_path / "model"
+    model = linked_model(folder, without=["model.safetensors"], intermediate_size=4096)
+    with Endpoint(MODEL_NAME=model, STARTUP_FAULT_IDLE_TIMEOUT="600") as endpoint:
+        assert error_of(endpoint.runsync(GREEDY))["code"] == "model_incomplete"
+
+        # Only the engine's own process can find that the weights do not match this config.
+        linked_model(folder, intermediate_size=4096)
+        error = error_of(endpoint.runsync(GREEDY, timeout=300))
+        assert error["code"] == "engine_start_failed"
+        assert "4096" in error["message"]
+        assert "root cause above" not in error["message"]
+
+        starts = endpoint.log.count("vLLM failed to start")
+        assert error_of(endpoint.runsync(GREEDY)) == error
+        assert endpoint.log.count("vLLM failed to start") == starts
+
+        linked_model(folder)
+        assert native_text(endpoint.runsync(GREEDY, timeout=300)["output"]).startswith(" Paris")
+        jobs = [endpoint.run({"prompt": "Hi", "max_tokens": 2}) for _ in range(3)]
+        assert {endpoint.wait(job)["status"] for job in jobs} == {"COMPLETED"}
+        assert len(endpoint.workers) == 1
+
+        assert_engine_holds_no_poll(endpoint)
+        job = endpoint.run(endless())
+        endpoint.wait_streaming(job)
+        endpoint.cancel(job)
+        assert log_line(endpoint, job)["outcome"] == "cancelled"
+
+
+@pytest.mark.engine
+def test_a_context_that_was_set_too_long_is_answered_with_one_that_fits():
+    variables = {"MAX_MODEL_LEN": "8192", "KV_CACHE_MEMORY_BYTES": "40000000"}
+    with Endpoint(**variables) as endpoint:
+        error = error_of(endpoint.runsync(GREEDY, timeout=300))
+        assert error["code"] == "max_model_len_too_large"
+        # 30 layers of 3 heads of 64 floats, for keys and for values.
+        assert 0 < int(re.search(r"MAX_MODEL_LEN=(\d+)", error["hint"])[1]) <= 40_000_000 / 46_080
+
+
+@pytest.mark.engine
+def test_a_fault_of_the_host_is_retried_and_then_no_job_is_taken(tmp_path):
+    command = with_fitness_check(tmp_path, "print('the host was checked')")
+    with Endpoint(
+        command=command, MODEL_NAME=small_model(), KV_CACHE_MEMORY_BYTES=str(2**50)
+    ) as endpoint:
+        job = endpoint.run(GREEDY)
+        assert endpoint.wait_exit(START_TIMEOUT) == 1
+        assert endpoint.log.count("start failed, trying again") == 2
+        assert endpoint.log.count("the host was checked") == 1
+        assert "out_of_memory" in endpoint.log
+        assert "this start uses {'max_num_seqs': 32}" in endpoint.log
+        assert endpoint.status(job)["status"] == "IN_QUEUE"
+        assert endpoint.worker.orphans == []
+
+
+@pytest.mark.engine
+def test_a_failed_fitness_check_ends_the_worker_before_any_engine_starts(tmp_path):
+    with Endpoint(command=with_fitness_check(tmp_path, "1 / 0")) as endpoint:
+        job = endpoint.run(GREEDY)
+        assert endpoint.wait_exit(START_TIMEOUT) == 1
+        assert "Fitness check failed" in endpoint.log
+        assert "EngineCore" not in endpoint.log
+        assert endpoint.status(job)["status"] == "IN_QUEUE"
+
+
+@pytest.mark.parametrize("how", ["queue", "local", "doctor", "fetch"])
+def test_a_password_in_the_hubs_address_is_masked_on_every_exit(how):
+    with Hub() as hub:
+        hub.intercept = lambda request: request.reply(403, X_Error_Code="GatedRepo")
+        address = hub.url.replace("://", "://me:hunter2@")
+        variables = {"MODEL_NAME": "acme/gated", "HF_ENDPOINT": address}
+        if how == "queue":
+            with Endpoint(**variables) as endpoint:
+                said = endpoint.runsync(GREEDY)["error"] + endpoint.log
+        else:
+            with Process(HANDLER if how == "local" else [*COMMAND, how], **variables) as run:
+                assert run.wait() == 1
+                said = run.stdout + run.stderr
+    assert "://***@127.0.0.1" in said
+    assert "hunter2" not in said
+
+
+def test_a_cancel_during_the_start_leaves_no_process(monkeypatch):
+    children = []
+
+    async def hang(*_):
+        children.append(subprocess.Popen(["sleep", "60"]))
+        raise asyncio.CancelledError
+
+    monkeypatch.setattr(Sequence, "_run", hang)
+    sequence = Sequence(Phases(), Recovery(), checks_host=False, serves_http=False)
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(sequence.run(Settings(model="m"), None, None))
+    assert children[0].wait(5) == -signal.SIGKILL
+
+
+@pytest.mark.engine
+def test_a_read_only_home_and_a_writable_tmpdir_are_enough(tmp_path):
+    home, scratch = tmp_path / "home", tmp_path / "tmp"
+    home.mkdir()
+    scratch.mkdir()
+    places = {"HOME": str(home), "TMPDIR": str(scratch), "XDG_CACHE_HOME": None}
+    command = [*with_mounts(read_only=home), *HANDLER, "--test_input"]
+    with Process(command, MODEL_NAME=small_model(), **places) as run:
+        assert run.wait() == 0
+        assert "Read-only file system" not in run.stdout + run.stderr
