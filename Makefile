@@ -13,7 +13,7 @@ run: setup
 	$(BIN)/python handler.py --test_input $(ARGS)
 
 test: setup
-	@$(PYTHON) -m builder.tools seaweedfs
+	@$(PYTHON) -m builder.tools seaweedfs libfuse3
 	$(PYTEST) $(ARGS)
 
 quick: setup
@@ -29,7 +29,8 @@ lint: venv
 	$(BIN)/lint-imports --no-logo
 
 bench: setup
-	$(BIN)/python -m benchmarks.run $(ARGS)
+	@$(PYTHON) -m builder.tools seaweedfs
+	PATH="$(CURDIR)/.venv-tools/bin:$$PATH" $(BIN)/python -m benchmarks.run $(ARGS)
 
 soak: setup
 	$(BIN)/python -m benchmarks.soak $(ARGS)

@@ -7,9 +7,10 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 
-from benchmarks import chart, layers, loop, servers, throughput
+from benchmarks import arrival, chart, cuda_start, layers, loop, servers, throughput
 from benchmarks.servers import Server
 from testbed.harness import MODEL
 from vllm_worker.engine.device import find_device
@@ -17,6 +18,8 @@ from vllm_worker.engine.device import find_device
 WARM, EMPTY = "s to first result, model on the volume", "s to first result, empty volume"
 MEMORY = "MB of memory (PSS)"
 POST_LATENCY = 0.15
+MODULES = {"cuda": cuda_start, "arrival": arrival}
+PARTS = ["start", "throughput", "loop", *MODULES]
 
 
 class Results:
@@ -28,6 +31,10 @@ class Results:
     def add(self, row: str, side: str, value: float) -> None:
         print(f"  {side}: {value:.2f} {row}", file=sys.stderr, flush=True)
         self.samples[row][side].append(value)
+
+    def add_all(self, samples: Iterable[tuple[str, str, float]]) -> None:
+        for sample in samples:
+            self.add(*sample)
 
     def add_start(self, row: str, side: str, server: Server) -> None:
         self.add(row, side, server.seconds_to_first_result)
@@ -104,31 +111,27 @@ def _round(results: Results, model: str, volume: Path, caches: Path) -> None:
         servers.baseline(model, Path(empty), caches, offline=False) as server,
     ):
         results.add_start(EMPTY, "baseline", server)
-    results.add("tokens/s through our layers alone, 256 streams", "ours", layers.measure())
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--chart", type=Path, default=Path("build/startup.svg"))
-    args = parser.parse_args()
-
-    results = Results()
+def _against_vllm(results: Results, model: str, rounds: int, with_throughput: bool) -> None:
     with tempfile.TemporaryDirectory() as folder:
         volume, caches = Path(folder, "volume"), Path(folder, "caches")
         volume.mkdir()
         print("filling the volume and both sides' caches", file=sys.stderr)
-        with servers.baseline(args.model, volume, caches, offline=False):
+        with servers.baseline(model, volume, caches, offline=False):
             pass
-        with servers.ours(args.model, volume) as server:
+        with servers.ours(model, volume) as server:
             assert server.endpoint
             server.endpoint.wait_log("start-up cache published", timeout=300)
-        for number in range(args.rounds):
-            print(f"round {number + 1} of {args.rounds}", file=sys.stderr)
-            _round(results, args.model, volume, caches)
-        for row, side, value in throughput.measure(args.model, volume, caches):
-            results.add(row, side, value)
+        for number in range(rounds):
+            print(f"round {number + 1} of {rounds}", file=sys.stderr)
+            _round(results, model, volume, caches)
+        if with_throughput:
+            results.add_all(throughput.measure(model, volume, caches))
+
+
+def _without_engine(results: Results) -> None:
+    results.add("tokens/s through our layers alone, 256 streams", "ours", layers.measure())
     for side, ms in zip(("ours", "baseline"), layers.handler_cost(), strict=True):
         results.add("ms a job, a user's pass-through handler (baseline: the stock one)", side, ms)
     timings = loop.measure()
@@ -137,8 +140,29 @@ def main() -> None:
             row = f"ms the loop adds to a job, {label} (baseline: the SDK's)"
             results.add(row, side, timings[name][case]["median_ms"])
 
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--chart", type=Path, default=Path("build/startup.svg"))
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    args = parser.parse_args()
+
+    results = Results()
+    if {"start", "throughput"} & set(args.only):
+        rounds = args.rounds if "start" in args.only else 0
+        _against_vllm(results, args.model, rounds, "throughput" in args.only)
+    if "loop" in args.only:
+        _without_engine(results)
+    for part, module in MODULES.items():
+        if part in args.only:
+            results.add_all(module.measure(args.rounds))
+
     print(f"{args.model} on {find_device(os.environ)}: medians (range), {args.rounds} rounds\n")
     print(results.table(), end="\n\n")
+    if "start" not in args.only:
+        return
     for row in (WARM, EMPTY):
         phases = " ".join(f"{k}={v:.2f}" for k, v in results.median_phases(row).items())
         print(f"{row}: {phases}")

@@ -92,22 +92,33 @@ def baseline(
     model: str, volume: Path, caches: Path, *, offline: bool, flags: dict[str, str] = FLAGS
 ) -> Iterator[Server]:
     """vLLM's own server, called directly. It keeps all its start-up caches in `caches`."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "vllm.entrypoints.launchers.api_server.entry"]
-    command += ["--model", model, "--host", "127.0.0.1", "--port", str(port)]
-    for name, value in flags.items():
-        command += [f"--{name.replace('_', '-')}", *([] if value == "true" else [value])]
     kept = ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "FLASHINFER_WORKSPACE_BASE", "CUDA_CACHE_PATH")
     variables: dict[str, str | None] = {name: str(caches / name.lower()) for name in kept}
     variables["HF_HUB_OFFLINE"] = str(int(offline))
+    with (
+        _new_container(volume) as container,
+        vllm_server(sys.executable, model, flags, container | variables) as server,
+    ):
+        yield server
+
+
+@contextlib.contextmanager
+def vllm_server(
+    python: str, model: str, flags: dict[str, str], variables: dict[str, str | None]
+) -> Iterator[Server]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [python, "-m", "vllm.entrypoints.launchers.api_server.entry"]
+    command += ["--model", model, "--host", "127.0.0.1", "--port", str(port)]
+    for name, value in flags.items():
+        command += [f"--{name.replace('_', '-')}", *([] if value == "true" else [value])]
     client = shared_client(f"http://127.0.0.1:{port}")
 
     def complete(body: Body) -> Body:
         return dict(client.post("/v1/completions", json=body).raise_for_status().json())
 
-    with _new_container(volume) as container, tempfile.TemporaryFile("w+") as log, client:
-        environment = worker_environment(**container, **variables)
+    with tempfile.TemporaryFile("w+") as log, client:
+        environment = worker_environment(**variables)
         started = time.monotonic()
         process = subprocess.Popen(
             command, env=environment, stdout=log, stderr=log, start_new_session=True

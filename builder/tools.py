@@ -7,16 +7,17 @@ import sys
 from builder.environment import ROOT, run
 
 _FOLDER = ROOT / ".venv-tools"
-# conda-forge's package -> its program, and the versions that will do
+# conda-forge's package -> a file of it, and the versions that will do
 _TOOLS = {
-    "seaweedfs": ("weed", ">=4"),
-    "actionlint": ("actionlint", ">=1.7"),
-    "shellcheck": ("shellcheck", ">=0.10"),
+    "seaweedfs": ("bin/weed", ">=4"),
+    "libfuse3": ("lib/libfuse3.so", ">=3.10"),
+    "actionlint": ("bin/actionlint", ">=1.7"),
+    "shellcheck": ("bin/shellcheck", ">=0.10"),
 }
 
 
 def main(names: list[str]) -> None:
-    missing = [name for name in names if not (_FOLDER / "bin" / _TOOLS[name][0]).exists()]
+    missing = [name for name in names if not (_FOLDER / _TOOLS[name][0]).exists()]
     if not missing:
         return
     if not shutil.which("micromamba"):

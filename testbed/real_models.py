@@ -62,7 +62,7 @@ def random_weights(config: dict, seed: int = 0) -> dict:
     }
 
 
-def write_small_model(folder: Path, *, shards: int = 1, **changes) -> str:
+def write_small_model(folder: Path, *, shards: int = 1, stored: str = "float32", **changes) -> str:
     """A one-layer Llama of random weights, with the real model's tokenizer. It starts sooner."""
     from safetensors.numpy import save_file
 
@@ -70,6 +70,7 @@ def write_small_model(folder: Path, *, shards: int = 1, **changes) -> str:
     sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "torch_dtype": "float32"}
     linked_model(folder, without=["model.safetensors"], **sizes | changes)
     weights = random_weights(json.loads((folder / "config.json").read_text()))
+    weights = {name: array.astype(stored, copy=False) for name, array in weights.items()}
     if shards == 1:
         save_file(weights, folder / "model.safetensors", {"format": "pt"})
         return str(folder)

@@ -1,6 +1,7 @@
 """Sources on loopback: a stand-in for the Hub's API, and a real S3 server."""
 
 import hashlib
+import io
 import json
 import os
 import socket
@@ -16,6 +17,7 @@ from urllib.parse import unquote, urlsplit
 
 from testbed.harness import wait_for
 
+_SLICE = 2**20
 Content = bytes | Path
 KEY, SECRET, BUCKET = "test-access-key", "test-secret-key", "models"
 
@@ -50,6 +52,8 @@ class Hub(ThreadingHTTPServer):
         self.requests: list[str] = []
         self.by_branch_only = False
         self.intercept: Callable[[HubRequest], object] = lambda request: False
+        # Called with a file's name and a count, before each slice of it. It may wait, or raise.
+        self.before_sending: Callable[[str, int], object] = lambda name, count: None
 
     def __enter__(self) -> Self:
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -126,14 +130,18 @@ class HubRequest(BaseHTTPRequestHandler):
         if (name := "/".join(rest)) not in files:
             return self.reply(404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
         content, entry = files[name]
-        start = int(self.headers.get("Range", "bytes=0-")[6:].partition("-")[0])
+        first, _, last = self.headers.get("Range", "bytes=0-")[6:].partition("-")
+        start, stop = int(first), min(int(last) + 1 if last else entry["size"], entry["size"])
         etag = entry["lfs"]["sha256"] if "lfs" in entry else entry["blobId"]
-        body = content[start:] if isinstance(content, bytes) else b""
-        status, length = 206 if start else 200, entry["size"] - start
-        self.reply(status, body, length, ETag=f'"{etag}"', X_Repo_Commit=commit)
-        if isinstance(content, Path) and self.command == "GET":
-            with content.open("rb") as file:
-                self.connection.sendfile(file, start)
+        status = 206 if "Range" in self.headers else 200
+        self.reply(status, b"", stop - start, ETag=f'"{etag}"', X_Repo_Commit=commit)
+        if self.command == "GET":
+            with content.open("rb") if isinstance(content, Path) else io.BytesIO(content) as file:
+                for at in range(start, stop, _SLICE):
+                    count = min(_SLICE, stop - at)
+                    self.server.before_sending(name, count)
+                    file.seek(at)
+                    self.wfile.write(file.read(count))
         return True
 
 

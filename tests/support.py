@@ -98,3 +98,7 @@ def with_mounts(*, read_only: Path | None = None, sizes: Mapping[Path, str] = {}
         folder.mkdir(exist_ok=True)
         prefix += ["sh", "-c", f'mount -t tmpfs -o size={size} none "$0" && exec "$@"', str(folder)]
     return prefix
+
+
+def has_awq_kernel():
+    return "avx512f" in Path("/proc/cpuinfo").read_text()

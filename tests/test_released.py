@@ -10,9 +10,9 @@ import pytest
 from testbed.harness import Endpoint, error_of, native_text, worker_environment
 from testbed.made_up_models import REPO, read, tiny_model
 from testbed.real_models import small_model
+from testbed.released import released
 from testbed.sources import Hub
 from tests.faults.helpers import assert_engine_holds_no_poll
-from tests.released import released
 from tests.support import COMMAND, GREEDY, Process
 from vllm_worker.codes import Code
 from vllm_worker.facts import load_facts

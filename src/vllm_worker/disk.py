@@ -21,11 +21,11 @@ def remove(path: Path) -> None:
             path.unlink()
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, content: str | bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     private = private_path(path.parent)
     try:
-        private.write_text(text, encoding="utf-8")
+        private.write_bytes(content.encode() if isinstance(content, str) else content)
         private.replace(path)
     finally:
         remove(private)

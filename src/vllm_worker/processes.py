@@ -136,3 +136,27 @@ def process_age() -> float:
     with open("/proc/self/stat") as stat:
         ticks = int(stat.read().rpartition(")")[2].split()[19])
     return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+
+
+def process_mark(pid: int | None = None) -> str:
+    """Names a process to others, which may be on other machines."""
+    return f"{_process_space() or '?'} {pid or os.getpid()}"
+
+
+def has_ended(mark: str) -> bool:
+    """True only where that is sure: for a process of this machine and container."""
+    space, _, pid = mark.rpartition(" ")
+    if not space or space != _process_space() or not pid.isdecimal():
+        return False
+    try:
+        return not _is_running(psutil.Process(int(pid)))
+    except psutil.NoSuchProcess:
+        return True
+
+
+def _process_space() -> str:
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as boot:
+            return f"{boot.read().strip()}-{os.uname().nodename}-{os.readlink('/proc/self/ns/pid')}"
+    except OSError:
+        return ""

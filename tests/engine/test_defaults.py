@@ -1,6 +1,6 @@
 import pytest
 
-from vllm_worker.engine.defaults import cpu_dtype, sequences_for, with_defaults
+from vllm_worker.engine.defaults import cpu_dtype, graphs_for, sequences_for, with_defaults
 
 
 def test_a_gpu_keeps_vllms_defaults_but_fits_the_context():
@@ -46,3 +46,10 @@ def test_sequences_never_conflict_with_the_owners_other_flags():
 )
 def test_bfloat16_is_used_only_where_it_is_native_and_loses_nothing(cpu, stored, chosen):
     assert cpu_dtype(f"flags : {cpu}", {"torch_dtype": stored}) == chosen
+
+
+def test_graphs_cover_every_decoding_batch_and_leave_the_owners_choice_alone():
+    [sizes] = graphs_for({"max_num_seqs": 64}, {}).values()
+    assert sizes == [1, 2, 4, 8, 16, 24, 32, 40, 48, 56, 64, 128]
+    assert graphs_for({"max_num_seqs": 64}, {"speculative_config": {}}) == {}
+    assert graphs_for({"max_num_seqs": 64, "enforce_eager": True}, {}) == {}

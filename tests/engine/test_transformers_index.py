@@ -5,12 +5,12 @@ from vllm_worker.engine.patches.transformers_index import index_file, save_index
 
 IMPORT = """
 import pathlib, sys
-from vllm_worker.engine.patches.transformers_index import using_index
+from vllm_worker.engine.patches.transformers_index import use_index
 
 opened = []
 sys.addaudithook(lambda event, args: event == "open" and opened.append(str(args[0])))
-with using_index(pathlib.Path(sys.argv[1])):
-    import transformers, transformers.models
+use_index(pathlib.Path(sys.argv[1]))
+import transformers, transformers.models
 print(any(path.endswith("modeling_bert.py") for path in opened), sorted(dir(transformers)))
 """
 

@@ -2,10 +2,10 @@ import shutil
 
 import pytest
 
-from tests.rehearsal.families import FAMILIES
-from tests.rehearsal.installation import PINNED
+from testbed.rehearsal.families import FAMILIES
+from testbed.rehearsal.installation import PINNED
+from testbed.rehearsal.stage import Stage
 from tests.rehearsal.matrix import GPUS, cases
-from tests.rehearsal.stage import Stage
 
 
 def pytest_addoption(parser):

@@ -2,9 +2,9 @@
 
 import itertools
 
-from tests.rehearsal.families import FAMILIES
-from tests.rehearsal.installation import PINNED
-from tests.rehearsal.stage import ADA, BLACKWELL, BLACKWELL_RTX, HOPPER
+from testbed.rehearsal.families import FAMILIES
+from testbed.rehearsal.installation import PINNED
+from testbed.rehearsal.stage import ADA, BLACKWELL, BLACKWELL_RTX, HOPPER
 from vllm_worker.engine.versions import TESTED
 
 GPUS = {"ada": ADA, "hopper": HOPPER, "blackwell": BLACKWELL, "blackwell-rtx": BLACKWELL_RTX}

@@ -1,6 +1,14 @@
 """Each family starts at the GPU's defaults, compiled and with graphs, and completes a job."""
 
-from tests.rehearsal.stage import ADA, BLACKWELL, assert_serves
+import threading
+from pathlib import Path
+
+import pytest
+
+from testbed.made_up_models import REPO
+from testbed.real_models import write_small_model
+from testbed.rehearsal.stage import ADA, BLACKWELL, HOPPER, START_SECONDS, assert_serves
+from testbed.sources import Hub
 
 SPAWNED = "the engine is spawned"
 # FlashInfer is the B200's first choice, and its kernels cannot be had here: see docs/rehearsal.md.
@@ -36,3 +44,23 @@ def test_a_handlers_file_that_has_opened_cuda_still_gets_an_engine(stage):
     with stage.endpoint(script=script, **variables) as endpoint:
         assert_serves(endpoint)
         assert "the engine is spawned" in endpoint.log
+
+
+@pytest.mark.parametrize("gpus", [ADA, HOPPER.times(2)], ids=["ada", "2xhopper"])
+def test_a_forked_engine_loads_shards_as_they_land(stage, gpus):
+    folder = Path(write_small_model(stage.folder / "model", shards=3, torch_dtype="bfloat16"))
+    release = threading.Event()
+    with Hub() as hub:
+        hub.publish(REPO, {path.name: path for path in folder.iterdir()})
+        hub.before_sending = lambda name, count: (
+            count == 2**20 and "safet" in name and release.wait()
+        )
+        variables = {"MODEL_NAME": REPO, "HF_ENDPOINT": hub.url, "LOAD_FORMAT": None}
+        with stage.endpoint(gpus, ENFORCE_EAGER="true", **variables) as endpoint:
+            try:
+                endpoint.wait_log("Initializing model took", START_SECONDS)
+            finally:
+                release.set()
+            assert_serves(endpoint)
+            assert "spawn" not in endpoint.log
+            assert "vLLM failed to start" not in endpoint.log

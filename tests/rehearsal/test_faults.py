@@ -8,8 +8,8 @@ import pytest
 
 from testbed.harness import HANDLER, error_of
 from testbed.made_up_models import REPO, config, tiny_model
+from testbed.rehearsal.stage import ADA, JOB, START_SECONDS, Gpus
 from testbed.sources import Hub
-from tests.rehearsal.stage import ADA, JOB, START_SECONDS, Gpus
 from tests.support import has_loaded_torch, with_mounts
 
 EAGER = {"ENFORCE_EAGER": "true"}

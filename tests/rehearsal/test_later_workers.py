@@ -6,8 +6,8 @@ import tarfile
 import pytest
 
 from testbed.harness import error_of
-from tests.rehearsal.stage import JOB, START_SECONDS, assert_serves
-from tests.released import released
+from testbed.rehearsal.stage import JOB, START_SECONDS, assert_serves
+from testbed.released import released
 
 # A share of the GPU in which the model's whole context does not fit.
 TIGHT = {"GPU_MEMORY_UTILIZATION": "0.04"}

@@ -2,6 +2,7 @@ import io
 import json
 import os
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from testbed.harness import Endpoint, native_text
 from testbed.real_models import linked_model
 from tests.support import GREEDY
 from vllm_worker.startup import cache as startup_cache
+from vllm_worker.startup import cache_homes
 from vllm_worker.startup.cache import StartupCache
 
 NOTHING = frozenset()
@@ -80,7 +82,7 @@ def test_an_archive_cannot_write_outside_its_folder(worker, tmp_path):
 
 def test_sizes_are_bounded_and_the_oldest_archive_goes_first(worker, monkeypatch):
     monkeypatch.setattr(startup_cache, "MAX_ARCHIVE_BYTES", 20_000)
-    monkeypatch.setattr(startup_cache, "MAX_VOLUME_BYTES", 25_000)
+    monkeypatch.setattr(cache_homes, "MAX_FOLDER_BYTES", 25_000)
     assert not fill(worker("big"), data=bytes(20_001)).publish("model", NOTHING)
     cache = fill(worker("a"), data=os.urandom(10_000))
     for age, model in enumerate(["old", "newer", "newest"]):
@@ -168,7 +170,18 @@ def test_pruning_leaves_what_is_not_ours(worker, monkeypatch):
     stray = worker("a").archive("model").with_name("notes.txt")
     stray.parent.mkdir(parents=True)
     stray.write_bytes(bytes(2000))
-    monkeypatch.setattr(startup_cache, "MAX_VOLUME_BYTES", 1000)
+    monkeypatch.setattr(cache_homes, "MAX_FOLDER_BYTES", 1000)
     assert fill(worker("a")).publish("model", NOTHING)
     assert stray.exists()
     assert worker("a").archive("model").exists()
+
+
+def test_a_named_home_is_read_before_the_volume_and_needs_none(worker, tmp_path):
+    home = cache_homes.FolderHome(tmp_path / "image/v1")
+    fill(worker("a"), data=b"from the volume").publish("model", NOTHING)
+    assert replace(worker("b"), named_home=home).restore("model") == "hit"
+    fill(replace(worker("c"), volume=None, named_home=home), data=b"baked").publish(
+        "model", NOTHING
+    )
+    assert replace(worker("d"), named_home=home).restore("model") == "hit"
+    assert (worker("d").folder / "vllm/graph").read_bytes() == b"baked"

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from testbed.harness import worker_environment
-from tests.released import released
+from testbed.released import released
 from vllm_worker.engine import device
 from vllm_worker.facts import load_facts
 from vllm_worker.settings import load_settings

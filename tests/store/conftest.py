@@ -16,7 +16,7 @@ from vllm_worker.errors import WorkerError
 from vllm_worker.facts import Facts, load_facts
 from vllm_worker.settings import Settings, load_settings
 from vllm_worker.startup.model_files import Models, resolve_models
-from vllm_worker.store.download import source
+from vllm_worker.store.download import retries
 
 _SOURCES = ("HF_", "HUGGINGFACE_", "TRANSFORMERS_", "AWS_", "TOS_", "DOWNLOADER_")
 
@@ -88,7 +88,8 @@ def machine(
         if name.startswith(_SOURCES):
             del os.environ[name]
     os.environ.update(machine.variables)
-    monkeypatch.setattr(source, "RETRY_DELAYS", (0, 0, 0))
+    monkeypatch.setattr(retries, "LISTING_DELAYS", (0, 0, 0))
+    monkeypatch.setattr(retries, "TRANSFER_DELAYS", (0, 0, 0))
     # The commands stop the package's log from reaching pytest's capture.
     monkeypatch.setattr(logging.getLogger("vllm_worker"), "propagate", True)
     monkeypatch.setattr(logging.getLogger("vllm_worker"), "handlers", [logging.NullHandler()])
@@ -98,7 +99,7 @@ def machine(
     os.environ.update(original)
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def s3_server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[S3]:
     needs_tool(shutil.which("weed") is not None, "SeaweedFS (`weed` on PATH)")
     folder = tmp_path_factory.mktemp("seaweedfs")

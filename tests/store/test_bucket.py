@@ -1,4 +1,7 @@
+import contextlib
 import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 import pytest
@@ -14,11 +17,27 @@ from testbed.made_up_models import (
 )
 from testbed.sources import BUCKET
 from vllm_worker.cli import main
+from vllm_worker.engine.device import Device
 from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.startup.cache_choice import choose_cache
 from vllm_worker.store import Access, Bucket
+from vllm_worker.store.cache import partial
 from vllm_worker.store.download import bucket
-from vllm_worker.store.download.source import BadDownload, Progress
+from vllm_worker.store.download.download import Download
+from vllm_worker.store.download.source import BadDownload, Progress, matches
 from vllm_worker.store.listing import RemoteFile
+
+
+def source_of(prefix):
+    return bucket.BucketSource(Bucket("s3", BUCKET, prefix), Access(variables=os.environ))
+
+
+def download(source, file, folder):
+    part = partial.Partial(folder, file, resume=False)
+    with ThreadPoolExecutor(4) as connections, contextlib.closing(part):
+        found = Download(source, file, "", part, Progress()).run(connections, lambda: None)
+    source.vouch(file, "", found)
+    return part.path
 
 
 @pytest.mark.parametrize("scheme", ["s3", "tos"])
@@ -45,33 +64,82 @@ def test_a_changed_bucket_is_never_mixed_with_its_old_content(machine, s3):
 def test_a_large_object_is_fetched_in_ranges_and_its_checksum_checked(
     machine, s3, monkeypatch, multipart
 ):
-    monkeypatch.setattr(bucket, "_RANGE_SIZE", 2**22)
+    monkeypatch.setattr(partial, "PIECE", 3 * 2**20)
     content = safetensors(size=17 * 2**20)
     local = write(machine.root / "up", {"large": content}) / "large"
     s3.upload(f"large-{multipart}", {"large": local if multipart else content})
-    source = bucket.BucketSource(
-        Bucket("s3", BUCKET, f"large-{multipart}"), Access(variables=os.environ)
-    )
-    file, target = source.list("main").files["large"], machine.root / "down"
+    source = source_of(f"large-{multipart}")
+    file = source.list("main").files["large"]
     assert ("-" in file.digest) == multipart
-    source.download(file, "", target, Progress())
+    target = download(source, file, machine.root)
     assert target.read_bytes() == content
-    assert source.matches(file, target)
+    assert matches(source, file, target)
 
-    read_range = source._read
-    monkeypatch.setattr(source, "_read", lambda *span: (c[::-1] for c in read_range(*span)))
+    read_range = source.read
+    monkeypatch.setattr(source, "read", lambda *span: (c[::-1] for c in read_range(*span)))
     with pytest.raises(BadDownload):
-        source.download(file, "", target, Progress())
-    assert source.matches(file, target) is False
+        download(source, file, machine.root)
+    target.write_bytes(content[::-1])
+    assert matches(source, file, target) is False
 
 
 def test_an_object_replaced_during_the_fetch_is_noticed(machine, s3):
     s3.upload("replaced", {"a": b"new"})
-    source = bucket.BucketSource(Bucket("s3", BUCKET, "replaced"), Access(variables=os.environ))
     with pytest.raises(WorkerError, match="bucket_changed"):
-        source.download(
-            RemoteFile("a", 3, f'"{"0" * 32}"', "etag"), "", machine.root / "a", Progress()
-        )
+        download(source_of("replaced"), RemoteFile("a", 3, f'"{"0" * 32}"', "etag"), machine.root)
+
+
+def test_runpods_oddities_are_ridden_out(machine, hub, monkeypatch):
+    monkeypatch.setattr(bucket, "_SAME_PAGE_PAUSE", 0)
+    files = tiny_model()
+    entries = [
+        f"<Contents><Key>m/{n}</Key><Size>{len(c)}</Size></Contents>" for n, c in files.items()
+    ]
+    more = "<IsTruncated>true</IsTruncated><NextContinuationToken>t</NextContinuationToken>"
+    pages, denied = [entries[0] + more, more, more, "".join(entries[1:])], set()
+
+    def answer(request):
+        name = urlsplit(request.path).path.partition("/m/")[2]
+        if name not in denied:
+            denied.add(name)
+            return request.reply(403, b"<Error><Code>AccessDenied</Code></Error>")
+        if name:
+            return request.reply(206, files[name])
+        return request.reply(200, f"<ListBucketResult>{pages.pop(0)}</ListBucketResult>".encode())
+
+    hub.intercept = answer
+    os.environ["TOS_ENDPOINT"] = hub.url
+    assert read(machine.resolve(MODEL_NAME=f"tos://{BUCKET}/m").flags["model"]) == files
+
+    monkeypatch.setattr(bucket, "LISTING_SECONDS", 0.2)
+    pages += [more] * 10**5
+    assert "never ends" in machine.refusal(MODEL_NAME=f"tos://{BUCKET}/endless").message
+
+
+def test_a_listing_may_take_minutes(machine, hub, monkeypatch):
+    clients, make = [], bucket.make_client
+    monkeypatch.setattr(bucket, "make_client", lambda *a, **k: clients.append(k) or make(*a, **k))
+    os.environ["TOS_ENDPOINT"] = hub.url
+    hub.intercept = lambda request: request.reply(200, b"<ListBucketResult></ListBucketResult>")
+    machine.refusal(MODEL_NAME=f"tos://{BUCKET}/m")
+    assert clients[-1]["read_timeout"] >= 300
+
+
+def test_a_start_up_cache_travels_through_a_bucket_and_a_damaged_one_is_dropped(machine, s3):
+    def container(name):
+        settings = machine.settings(STARTUP_CACHE_HOME=f"s3://{BUCKET}/caches/", BASE_PATH="/none")
+        cache = choose_cache(settings, machine.facts, Device(is_cpu=True))
+        return replace(cache, local_root=machine.root / name)
+
+    assert container("a").restore("model") == "miss"
+    write(container("a").folder, {"vllm/graph": b"compiled"})
+    assert container("a").publish("model", frozenset())
+    assert container("b").restore("model") == "hit"
+    assert read(container("b").folder / "vllm") == {"graph": b"compiled"}
+    assert not container("b").publish("model", container("b").listing())
+    [stored] = s3.client.list_objects_v2(Bucket=BUCKET, Prefix="caches/v1/")["Contents"]
+    s3.client.put_object(Bucket=BUCKET, Key=stored["Key"], Body=b"not gzip")
+    assert [container(name).restore("model") for name in "cd"] == ["damaged", "miss"]
 
 
 def test_no_key_escapes_the_target(machine, hub, caplog):

@@ -182,21 +182,6 @@ def test_the_token_does_not_follow_a_redirect_to_another_origin(machine, hub):
     assert seen == [None]
 
 
-@pytest.mark.parametrize("client_works", [True, False])
-def test_large_files_go_through_the_hubs_own_client_or_else_http(
-    machine, hub, monkeypatch, client_works
-):
-    monkeypatch.setattr(
-        "vllm_worker.store.download.hub.HubSource._prefers_xet", lambda _, f: f.name in SHARDS
-    )
-    hub.publish(REPO, tiny_model())
-    hub.intercept = lambda r: r.command == "HEAD" and not client_works and r.reply(400)
-    assert read(machine.resolve().flags["model"]) == tiny_model()
-    assert any(line.startswith("HEAD") for line in hub.requests)
-    assert hub.downloads[SHARDS[0]] == 1
-    assert not list(machine.volume.rglob("*.incomplete"))
-
-
 def test_tokenizers_adapters_and_drafts_go_through_the_store(machine, hub):
     adapter = {"adapter_config.json": as_json(r=8), "adapter_model.safetensors": safetensors()}
     draft = {"config.json": config(), "model.safetensors": safetensors(2)}

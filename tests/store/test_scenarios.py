@@ -11,7 +11,7 @@ from testbed.harness import HANDLER, MODEL, ROOT, native_text
 from testbed.made_up_models import as_json, cache, write
 from testbed.real_models import model_files
 from testbed.sources import BUCKET
-from tests.support import COMMAND, with_mounts
+from tests.support import COMMAND, has_awq_kernel, with_mounts
 
 pytestmark = pytest.mark.engine
 
@@ -72,16 +72,11 @@ def test_the_bare_local_run_gives_text_behind_a_mirror_that_knows_no_commits(
     assert native_text(json.loads(result.stdout)["output"]).strip()
 
 
-def has_awq_kernel() -> bool:
-    info = Path("/proc/cpuinfo")
-    return info.exists() and "avx512f" in info.read_text()
-
-
 @pytest.mark.parametrize("weights", ["awq" if has_awq_kernel() else "unquantised"])
 def test_a_read_only_folder_needs_no_revision_and_no_network(machine, hub, real_files, weights):
     folder = write(machine.root / "plain", contents(real_files))
     if weights == "awq":
-        subprocess.run([sys.executable, "-m", "tests.store.awq", folder], cwd=ROOT, check=True)
+        subprocess.run([sys.executable, "-m", "testbed.awq", folder], cwd=ROOT, check=True)
     dtype = "bfloat16" if weights == "awq" else "float32"
     result = machine.run([*with_mounts(read_only=folder), *RUN], MODEL_NAME=folder, DTYPE=dtype)
     assert_answered(result)

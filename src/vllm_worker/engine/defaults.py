@@ -15,6 +15,17 @@ _CPU_KV_CACHE_BYTES = 2 * 2**30
 FIT_CONTEXT = -1
 _LEAST_SPARE_SEQUENCES, _MOST_SPARE_SEQUENCES = 32, 64
 _MOST_SEQUENCES = 1024  # vLLM's own default on the largest GPUs
+_MOST_EVENLY_SPACED = 256  # up to here, vLLM captures a graph for every eighth size
+_SHAPE_GRAPHS = {
+    FlagName.MAX_NUM_SEQS,
+    FlagName.MAX_NUM_BATCHED_TOKENS,
+    FlagName.COMPILATION_CONFIG,
+    FlagName.CUDAGRAPH_CAPTURE_SIZES,
+    FlagName.MAX_CUDAGRAPH_CAPTURE_SIZE,
+    FlagName.OPTIMIZATION_LEVEL,
+    FlagName.PERFORMANCE_MODE,
+    FlagName.SPECULATIVE_CONFIG,
+}
 
 
 def is_eager_on_cpu(flags: Mapping[str, Any]) -> bool:
@@ -49,6 +60,21 @@ def sequences_for(jobs: int, flags: Mapping[str, Any]) -> dict[str, int]:
     wanted = jobs + min(max(jobs, _LEAST_SPARE_SEQUENCES), _MOST_SPARE_SEQUENCES)
     most = min(flags.get(FlagName.MAX_NUM_BATCHED_TOKENS, _MOST_SEQUENCES), _MOST_SEQUENCES)
     return {FlagName.MAX_NUM_SEQS: min(8 * math.ceil(wanted / 8), most)}
+
+
+def graphs_for(flags: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict[str, list[int]]:
+    """Every size of CUDA graph that decoding uses, and one above for short prompts."""
+    if (
+        FlagName.MAX_NUM_SEQS not in flags
+        or flags.get(FlagName.ENFORCE_EAGER)
+        or chosen.keys() & _SHAPE_GRAPHS
+    ):
+        return {}
+    most = flags[FlagName.MAX_NUM_SEQS]
+    if 2 * most > _MOST_EVENLY_SPACED:
+        return {}
+    sizes = {*(size for size in (1, 2, 4) if size < most), *range(8, most, 8), most, 2 * most}
+    return {FlagName.CUDAGRAPH_CAPTURE_SIZES: sorted(sizes)}
 
 
 def cpu_dtype(cpu_info: str, model_config: Mapping[str, Any]) -> str:

@@ -1,12 +1,12 @@
 """Imports vLLM, once, as quickly as it can be done."""
 
-import gc
 import importlib
 import logging
 
 from vllm_worker.engine.child_faults import Cause
 from vllm_worker.engine.faults import explain_start_failure
-from vllm_worker.engine.patches.transformers_index import using_index
+from vllm_worker.engine.patches import quick_start
+from vllm_worker.engine.patches.transformers_index import use_index
 from vllm_worker.engine.prepare import BAKED
 from vllm_worker.engine.versions import is_tested, unsupported
 from vllm_worker.errors import WorkerError
@@ -28,17 +28,14 @@ def import_vllm(version: str) -> None:
 
 
 def _import(version: str) -> None:
-    # Imports make millions of objects and no garbage. Frozen, they are never walked again,
-    # which also keeps their pages shared with the forked engine.
-    gc.disable()
+    use_index(BAKED)
+    if is_tested(version):
+        quick_start.install()
     try:
-        with using_index(BAKED):
+        with quick_start.importing_without_collections():
             importlib.import_module("vllm_worker.engine.async_engine")
     except Exception as error:
         logger.error("vLLM could not be imported", exc_info=error)
         if isinstance(error, ImportError) and not is_tested(version):
             raise unsupported(version, str(error)) from error
         raise explain_start_failure(Cause.of(error)) from error
-    finally:
-        gc.freeze()
-        gc.enable()

@@ -171,6 +171,11 @@ def _read_own(draft: Draft, given: Mapping[str, str]) -> tuple[dict[str, Any], l
 def _refine_own(field: str, value: Any) -> Any:
     if field in ("base_path", "local_cache_dir"):
         return Path(os.path.abspath(os.path.expanduser(value)))
+    if field == "startup_cache_home":
+        if "://" not in value:
+            return os.path.abspath(os.path.expanduser(value))
+        if not value.lower().startswith(("s3://", "tos://")):
+            raise BadValue("must be a folder, s3://bucket/prefix or tos://bucket/prefix")
     if field == "model_origin":
         return _repo_on_main(value, "MODEL_REVISION")
     if field == "allowed_routes":

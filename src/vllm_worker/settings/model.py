@@ -142,8 +142,16 @@ class Settings(BaseModel):
     ] = 60
     startup_cache: Annotated[
         bool,
-        Variable("STARTUP_CACHE", _SWITCH, "Keep vLLM's start-up caches on the volume."),
+        Variable("STARTUP_CACHE", _SWITCH, "Keep vLLM's start-up caches for later workers."),
     ] = True
+    startup_cache_home: Annotated[
+        str | None,
+        Variable(
+            "STARTUP_CACHE_HOME",
+            TEXT,
+            "A folder, or an `s3://` or `tos://` prefix, that holds them besides the volume.",
+        ),
+    ] = None
 
     host: Annotated[
         str,

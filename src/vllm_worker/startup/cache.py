@@ -1,7 +1,7 @@
 """Carries vLLM's compile and profiling caches from one worker to the next.
 
 They are thousands of small files, which a volume serves slowly and shares badly. So vLLM works on
-local disk, and the volume holds one archive per configuration, replaced only by a rename.
+local disk, and each home holds one archive per configuration, replaced only as a whole.
 """
 
 import contextlib
@@ -9,24 +9,21 @@ import gzip
 import hashlib
 import json
 import logging
-import os
 import shutil
 import tarfile
 import tempfile
-import time
-import uuid
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+
+from vllm_worker.startup.cache_homes import FolderHome, Home
 
 logger = logging.getLogger(__name__)
 
 FORMAT = "v1"
 MAX_ARCHIVE_BYTES = 2 * 2**30
-MAX_VOLUME_BYTES = 8 * 2**30
-_ABANDONED_SECONDS = 3600
 _FOLDERS = {
     "VLLM_CACHE_ROOT": "vllm",
     "TRITON_CACHE_DIR": "triton",
@@ -48,7 +45,6 @@ _FOLDERS = {
 _SCRATCH = {"HUMMING_TMP_DIR": "humming", "TILELANG_TMP_DIR": "tilelang"}
 _FILLED = ".filled"
 _STAY_HERE = (".lock", ".log", _FILLED)
-_OURS = (".gz", ".bad", ".partial")
 _UNREADABLE = (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile)
 
 
@@ -71,6 +67,7 @@ class StartupCache:
     local_root: Path
     volume: Path | None
     key: str
+    named_home: Home | None = None
 
     @property
     def folder(self) -> Path:
@@ -79,8 +76,14 @@ class StartupCache:
     def archive(self, model_identity: str) -> Path | None:
         if self.volume is None or not self.volume.is_dir():
             return None
-        name = f"{self.key}-{cache_key(model_identity)}.tar.gz"
-        return self.volume / "vllm-worker" / "startup" / FORMAT / name
+        return self.volume / "vllm-worker" / "startup" / FORMAT / self._name(model_identity)
+
+    def _name(self, model_identity: str) -> str:
+        return f"{self.key}-{cache_key(model_identity)}.tar.gz"
+
+    def _homes(self) -> list[Home]:
+        on_volume = FolderHome(archive.parent) if (archive := self.archive("")) else None
+        return [home for home in (self.named_home, on_volume) if home]
 
     def is_on_volume(self) -> bool:
         """Whether there is an archive for this key, of whichever version of the model."""
@@ -125,24 +128,24 @@ class StartupCache:
         # Not "any file is there": vLLM's import, which runs meanwhile, writes some too.
         if self._mark(model_identity).exists():
             return "local"
-        archive = self.archive(model_identity)
-        if archive is None:
-            return "miss"
-        try:
-            self._unpack(archive)
-        except FileNotFoundError:
-            return "miss"
-        except _UNREADABLE as error:
-            logger.warning("start-up cache %s is damaged (%s)", archive, error)
-            self._set_archive_aside(model_identity)
-            return "damaged"
-        except OSError as error:
-            logger.warning("start-up cache %s could not be restored: %s", archive, error)
-            return "miss"
-        self._mark_filled(model_identity)
-        with contextlib.suppress(OSError):
-            archive.touch()  # the least recently used archive is the first to go
-        return "hit"
+        state, name = "miss", self._name(model_identity)
+        for home in self._homes():
+            try:
+                with home.open(name) as archive:
+                    self._unpack(archive)
+            except FileNotFoundError:
+                continue
+            except _UNREADABLE as error:
+                logger.warning("start-up cache %s in %s is damaged (%s)", name, home, error)
+                with contextlib.suppress(OSError):
+                    home.set_aside(name)
+                state = "damaged"
+            except OSError as error:
+                logger.warning("start-up cache in %s could not be restored: %s", home, error)
+            else:
+                self._mark_filled(model_identity)
+                return "hit"
+        return state
 
     def _mark(self, model_identity: str) -> Path:
         return self.folder / f"{cache_key(model_identity)}{_FILLED}"
@@ -151,7 +154,7 @@ class StartupCache:
         with contextlib.suppress(OSError):
             self._mark(model_identity).touch()
 
-    def _unpack(self, archive: Path) -> None:
+    def _unpack(self, archive: IO[bytes]) -> None:
         self.folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self.folder.parent) as private:
             with gzip.open(archive) as stream:
@@ -165,12 +168,9 @@ class StartupCache:
 
     def set_aside(self, model_identity: str) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
-        self._set_archive_aside(model_identity)
-
-    def _set_archive_aside(self, model_identity: str) -> None:
-        if archive := self.archive(model_identity):
+        for home in self._homes():
             with contextlib.suppress(OSError):
-                archive.replace(archive.with_suffix(".bad"))
+                home.set_aside(self._name(model_identity))
 
     def listing(self) -> frozenset[str]:
         return frozenset(str(file.relative_to(self.folder)) for file in self._files())
@@ -183,45 +183,28 @@ class StartupCache:
         )
 
     def publish(self, model_identity: str, restored: frozenset[str]) -> bool:
-        """Writes the archive if the volume has none, or this start added to what it restored."""
+        """Writes the archive to each home that has none, or to all if this start added to it."""
         self._mark_filled(model_identity)
-        archive = self.archive(model_identity)
-        if archive is None or not (listing := self.listing()):
-            return False
-        partial = archive.with_name(f"{uuid.uuid4().hex}.partial")
-        try:
-            if archive.exists() and listing <= restored:
-                return False
-            files = self._files()
-            if (size := sum(file.stat().st_size for file in files)) > MAX_ARCHIVE_BYTES:
-                logger.warning("start-up cache not published: %d bytes is over the limit", size)
-                return False
-            archive.parent.mkdir(parents=True, exist_ok=True)
-            with partial.open("wb") as target:
-                with tarfile.open(fileobj=target, mode="w:gz", compresslevel=1) as tar:
-                    for file in files:
-                        tar.add(file, str(file.relative_to(self.folder)))
-                target.flush()
-                os.fsync(target.fileno())
-            partial.replace(archive)
-            _prune(archive.parent)
-        except OSError as error:
-            logger.info("start-up cache not published: %s", error)
-            with contextlib.suppress(OSError):
-                partial.unlink()
-            return False
-        logger.info("start-up cache published to %s", archive)
-        return True
+        name, listing, published = self._name(model_identity), self.listing(), False
+        for home in self._homes() if listing else ():
+            try:
+                if listing <= restored and home.has(name):
+                    continue
+                with tempfile.TemporaryFile(dir=self.folder.parent) as archive:
+                    self._pack(archive)
+                    home.store(name, archive)
+            except OSError as error:
+                logger.warning("start-up cache not published to %s: %s", home, error)
+            else:
+                logger.info("start-up cache published to %s/%s", home, name)
+                published = True
+        return published
 
-
-def _prune(folder: Path) -> None:
-    total = 0
-    with contextlib.suppress(FileNotFoundError):  # another worker is pruning
-        stats = {path: path.stat() for path in folder.iterdir() if path.suffix in _OURS}
-        for path, stat in sorted(stats.items(), key=lambda item: -item[1].st_mtime):
-            total += stat.st_size
-            abandoned = (
-                path.suffix == ".partial" and time.time() - stat.st_mtime > _ABANDONED_SECONDS
-            )
-            if abandoned or total > MAX_VOLUME_BYTES:
-                path.unlink()
+    def _pack(self, archive: IO[bytes]) -> None:
+        files = self._files()
+        if (size := sum(file.stat().st_size for file in files)) > MAX_ARCHIVE_BYTES:
+            raise OSError(f"{size} bytes is over the limit")
+        with tarfile.open(fileobj=archive, mode="w:gz", compresslevel=1) as tar:
+            for file in files:
+                tar.add(file, str(file.relative_to(self.folder)))
+        archive.seek(0)

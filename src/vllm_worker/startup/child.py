@@ -31,6 +31,9 @@ class Child:
     def pid(self) -> int:
         return int(self._process.pid)
 
+    def has_news(self) -> bool:
+        return bool(self._reports.poll())
+
     def receive(self) -> Any:
         """The child's next report, or its error."""
         try:

@@ -26,10 +26,11 @@ from vllm_worker.store import (
     find_places,
     parse_reference,
 )
+from vllm_worker.store.arrival import EarlyView
 from vllm_worker.store.download.opening import open_source
 from vllm_worker.store.measure import float32_share, weight_sizes
+from vllm_worker.store.plan import Prepared
 from vllm_worker.store.reference import COMMIT
-from vllm_worker.store.store import Prepared
 from vllm_worker.store.verify.check import is_multimodal
 from vllm_worker.store.wanted import Wanted, left_to_vllm, wanted_models
 
@@ -87,11 +88,11 @@ def _uses_modelscope(settings: Settings) -> bool:
     return is_switched_on(settings.variables, "VLLM_USE_MODELSCOPE")
 
 
-def fetch_models(
-    store: Store,
-    wanted: list[Wanted],
-    before_bulk: Callable[[dict[str, Prepared]], None] = lambda _: None,
-) -> dict[str, Prepared]:
+def fetch_models(store: Store, wanted: list[Wanted]) -> dict[str, Prepared]:
+    return {key: store.complete(ready) for key, ready in _prepare_all(store, wanted).items()}
+
+
+def _prepare_all(store: Store, wanted: list[Wanted]) -> dict[str, Prepared]:
     prepared, errors = {}, []
     for item in wanted:
         try:
@@ -106,8 +107,7 @@ def fetch_models(
         message = "\n".join(dict.fromkeys(error.message for error in errors))
         hint = " ".join(dict.fromkeys(error.hint for error in errors))
         raise WorkerError(errors[0].code, message, hint, errors[0].blame) from errors[0]
-    before_bulk(prepared)
-    return {key: store.complete(ready) for key, ready in prepared.items()}
+    return prepared
 
 
 def resolve_models(
@@ -117,17 +117,30 @@ def resolve_models(
     *,
     gpus: Sequence[Gpu] = (),
     on_pace: Callable[[float], None] = lambda _: None,
+    on_arriving: Callable[[Models], None] | None = None,
 ) -> Models:
-    """Blocks until all is on disk. `on_download` is called once, before any bulk download."""
+    """Blocks until all is on disk.
 
-    def before_bulk(prepared: dict[str, Prepared]) -> None:
-        _check_it_can_run(settings.flags, facts, prepared, gpus)
-        if any(item.plan.missing for item in prepared.values()):
-            on_download()
-
+    `on_download` is called once, before any bulk download. `on_arriving` is called when only the
+    model's own weights are to come, if the engine can start without them.
+    """
     store = open_store(settings, on_pace=on_pace)
-    prepared = fetch_models(store, wanted_by(settings, facts), before_bulk)
-    resolved = {key: store.present(item) for key, item in prepared.items()}
+    prepared = _prepare_all(store, wanted_by(settings, facts))
+    _check_it_can_run(settings.flags, facts, prepared, gpus)
+    if any(item.plan.missing for item in prepared.values()):
+        on_download()
+    resolved = {k: store.present(store.complete(p)) for k, p in prepared.items() if k != "model"}
+    if "model" not in prepared:
+        return _models(settings, resolved)
+
+    def with_model(model: Resolved) -> Models:
+        return _models(settings, {"model": model, **resolved})
+
+    early = EarlyView(store, lambda model: on_arriving(with_model(model))) if on_arriving else None
+    return with_model(store.present(store.complete(prepared["model"], early)))
+
+
+def _models(settings: Settings, resolved: dict[str, Resolved]) -> Models:
     described = resolved.get("hf_config_path") or resolved.get("model")
     config = described.config if described else {}
     identities = [settings.model if "model" not in resolved else ""]

@@ -1,7 +1,7 @@
 """The one policy for a failed start: whether to try again, when, and with what changed."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +14,8 @@ from vllm_worker.startup.cache import StartupCache
 logger = logging.getLogger(__name__)
 
 HOST_PAUSES = (1.0, 4.0)
-# No cache can cause these, so a second start without one would only cost time.
-_NOT_THE_CACHE = {
+# Neither a cache nor an early start can cause these, so trying without would only cost time.
+_NO_SHORTCUTS_FAULT = {
     Code.MAX_MODEL_LEN_TOO_LARGE,
     Code.INVALID_SETTINGS,
     Code.UNSUPPORTED_ARCHITECTURE,
@@ -35,6 +35,7 @@ class Launch:
     model_identity: str
     cache: StartupCache
     is_cache_warm: bool
+    is_early: bool  # the weights are still arriving
 
     @property
     def subject(self) -> list[Any]:
@@ -44,6 +45,7 @@ class Launch:
 class Recovery:
     def __init__(self) -> None:
         self.lasting_fault: WorkerError | None = None
+        self.may_start_early = True
         self._savings: dict[str, Any] | None = None
         self._launch: Launch | None = None
         self._has_launched = False
@@ -64,6 +66,12 @@ class Recovery:
         self._launch = launch
         return flags
 
+    def check_download(self, check: Callable[[], object]) -> None:
+        """A download's fault is what the engine's came from, and says nothing of its flags."""
+        launch, self._launch = self._launch, None
+        check()
+        self._launch = launch
+
     def note_success(self) -> None:
         launch, self._launch = self._launch, None
         if launch and self._savings:
@@ -76,6 +84,10 @@ class Recovery:
         same flags, and can only start again together.
         """
         launch, self._launch = self._launch, None
+        if launch and launch.is_early and error.code not in _NO_SHORTCUTS_FAULT:
+            logger.warning("starting again once the weights are whole, in case that was the cause")
+            self.may_start_early = False
+            return 0
         if launch:
             if self._set_cache_aside(error, launch):
                 if alone:
@@ -99,7 +111,7 @@ class Recovery:
 
     def _set_cache_aside(self, error: WorkerError, launch: Launch) -> bool:
         is_first, self._has_launched = not self._has_launched, True
-        if not (is_first and launch.is_cache_warm) or error.code in _NOT_THE_CACHE:
+        if not (is_first and launch.is_cache_warm) or error.code in _NO_SHORTCUTS_FAULT:
             return False
         logger.warning("start-up cache set aside, in case it caused that failure")
         launch.cache.set_aside(launch.model_identity)

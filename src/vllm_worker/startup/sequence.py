@@ -7,8 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_worker import __version__
 from vllm_worker.codes import Code
+from vllm_worker.engine.defaults import graphs_for
 from vllm_worker.engine.device import find_device
 from vllm_worker.engine.importing import import_vllm
+from vllm_worker.engine.plugin import expect_weights
+from vllm_worker.engine.versions import is_tested
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.facts import Facts
 from vllm_worker.flag_names import FlagName
@@ -69,7 +72,8 @@ class Sequence:
         prepare_for_store(settings, places_for(settings))
         device = find_device(settings.variables)
         cache = choose_cache(settings, facts, device)
-        preparation = FilePreparation(settings, facts, device, cache)
+        early = self._recovery.may_start_early and _can_start_early(settings, facts)
+        preparation = FilePreparation(settings, facts, device, cache, early=early)
         preparation.wait_until_sound()
         phases.done("check")
 
@@ -80,10 +84,10 @@ class Sequence:
 
         phases.done("import")
 
-        files = preparation.result()
         if fitness:
             await fitness.wait()
             self._checks_host = False  # a later fork could not check: vLLM may open CUDA here
+        files = preparation.latest()
         # Nothing bounds the requests of HTTP mode, unless the owner has said how many to expect.
         bounded = not self._serves_http or "max_concurrency" in settings.sources
         flags = engine_flags(settings, files.models, settings.max_concurrency if bounded else None)
@@ -99,11 +103,20 @@ class Sequence:
             model_identity=files.models.identity,
             cache=cache,
             is_cache_warm=files.cache_state in ("hit", "local"),
+            is_early=not files.is_whole,
         )
-        argv = to_argv(self._recovery.flags_for(launch), facts)
+        flags = self._recovery.flags_for(launch)
+        argv = to_argv(flags | graphs_for(flags, settings.flags), facts)
         engine = Engine(guards_media=not settings.allow_private_media_urls)
-        with cluster.watching_nodes(engine.processes):
-            await engine.start(argv, phases.done, on_launch)
+        view = None if files.is_whole else str(flags[FlagName.MODEL])
+        try:
+            expect_weights(view, preparation.downloader)
+            with cluster.watching_nodes(engine.processes):
+                await engine.start(argv, phases.done, on_launch)
+            files = preparation.latest(whole=True)
+        except WorkerError:
+            self._recovery.check_download(preparation.latest)
+            raise
         self._recovery.note_success()
         preparation.stop()
         if FlagName.MAX_MODEL_LEN not in settings.flags:
@@ -144,6 +157,18 @@ class Sequence:
         worker = Worker(settings, engine, context, description, cluster.lost_node)
         cluster.on_node_lost(worker.lose_engine)
         return worker
+
+
+def _can_start_early(settings: Settings, facts: Facts) -> bool:
+    """The loader that waits must reach every process that loads, and all on this machine."""
+    flags = settings.flags
+    return (
+        is_tested(facts.vllm_version)
+        and flags.get(FlagName.NNODES, 1) == 1
+        and flags.get(FlagName.DISTRIBUTED_EXECUTOR_BACKEND) != "ray"
+        and flags.get(FlagName.DATA_PARALLEL_BACKEND) != "ray"
+        and "vllm_worker" in settings.variables.get("VLLM_PLUGINS", "vllm_worker")
+    )
 
 
 def _in_background(work: Callable[[], object]) -> None:

@@ -10,7 +10,7 @@ from vllm_worker.errors import Blame
 from vllm_worker.store.cache.destination import FolderDestination
 from vllm_worker.store.download.opening import open_source
 from vllm_worker.store.download.selection import follow_index, is_bulk, only_gguf, select_files
-from vllm_worker.store.download.source import Access, Source
+from vllm_worker.store.download.source import Access, Source, matches
 from vllm_worker.store.download.transfer import Transfer, disk_error
 from vllm_worker.store.listing import Listing, RemoteFile
 from vllm_worker.store.needs import Needs, faults_error
@@ -72,7 +72,7 @@ def _adopt_existing(
     def adopt(file: RemoteFile) -> None:
         path = destination.root / file.name
         unproven = not destination.holds(file) and not find_damage(file.name, path, file.size)
-        if unproven and source.matches(file, path):
+        if unproven and matches(source, file, path):
             destination.record(file)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:

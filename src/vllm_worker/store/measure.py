@@ -3,7 +3,8 @@
 import json
 
 from vllm_worker.errors import WorkerError
-from vllm_worker.store.download.source import CHUNK
+from vllm_worker.store.download.headers import local_header, remote_header
+from vllm_worker.store.download.source import NeedsOneStream
 from vllm_worker.store.plan import Plan
 
 
@@ -19,13 +20,13 @@ def float32_share(plan: Plan) -> float | None:
     """The share of 32-bit floats in the largest shard, by its header. None if it has none."""
     sizes = weight_sizes(plan)
     try:
-        start = _read_start(plan, max(sizes, key=sizes.__getitem__))
-        header = json.loads(start[8 : 8 + int.from_bytes(start[:8], "little")])
+        header = json.loads(header_of(plan, max(sizes, key=sizes.__getitem__))[8:])
         header.pop("__metadata__", None)
         spans = [(t["dtype"], t["data_offsets"][1] - t["data_offsets"][0]) for t in header.values()]
         return float(sum(n for dtype, n in spans if dtype == "F32") / sum(n for _, n in spans))
     except (
         WorkerError,
+        NeedsOneStream,
         OSError,
         ValueError,
         LookupError,
@@ -36,9 +37,8 @@ def float32_share(plan: Plan) -> float | None:
         return None
 
 
-def _read_start(plan: Plan, name: str) -> bytes:
+def header_of(plan: Plan, name: str) -> bytes:
     if path := plan.files.path(name):
-        with path.open("rb") as file:
-            return file.read(CHUNK)
+        return local_header(path)
     assert plan.source and plan.listing
-    return plan.source.read_start(plan.listing.files[name], plan.listing.commit)
+    return remote_header(plan.source, plan.listing.files[name], plan.listing.commit)

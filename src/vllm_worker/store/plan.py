@@ -28,3 +28,11 @@ class Plan:
     followed: bool = False  # whether it told us what the revision means today
     missing: list[RemoteFile] = field(default_factory=list)
     obstacle: WorkerError | None = None  # why it could not help
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """Everything but the bulk is on disk and sound."""
+
+    plan: Plan
+    code: dict[str, Plan]  # other repos whose Python files the model names

@@ -9,7 +9,7 @@ from vllm_worker.store.cache.places import Places
 from vllm_worker.store.cache.snapshots import CachedRepo
 from vllm_worker.store.download.opening import open_source
 from vllm_worker.store.download.selection import follow_index, only_gguf, select_files
-from vllm_worker.store.download.source import Access, Source
+from vllm_worker.store.download.source import Access, Source, matches
 from vllm_worker.store.listing import Listing, RemoteFile
 from vllm_worker.store.needs import Needs
 from vllm_worker.store.plan import Plan
@@ -132,7 +132,11 @@ def _still_missing(plan: Plan, listing: Listing) -> list[RemoteFile]:
     chosen = select_files(listing, needs, prefer=[plan.findings.weight_format])
     names = {file.name for file in follow_index(chosen, listing, plan.files, needs)}
     # Whatever the check asks for by name is fetched, even if no rule above would choose it.
-    asked_for = {fault.name for fault in plan.findings.faults if not is_weight(fault.name)}
+    asked_for = {
+        fault.name
+        for fault in plan.findings.faults
+        if not is_weight(fault.name) or "/" in fault.name
+    }
     names |= asked_for & listing.files.keys()
     return [listing.files[name] for name in sorted(names) if plan.files.problem(name)]
 
@@ -140,7 +144,7 @@ def _still_missing(plan: Plan, listing: Listing) -> list[RemoteFile]:
 def _refuse_to_mix(plan: Plan) -> None:
     def proof(name: str, path: Path) -> bool | None:
         if plan.source and plan.listing and name in plan.listing.files:
-            return plan.source.matches(plan.listing.files[name], path)
+            return matches(plan.source, plan.listing.files[name], path)
         return None
 
     if plan.folder and plan.wants_weights and plan.commit:

@@ -1,12 +1,11 @@
 """A model reference in, a complete and checked folder out."""
 
-import json
 import logging
 import os
-from collections import Counter
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 from vllm_worker.disk import nearest_existing
 from vllm_worker.errors import WorkerError
@@ -17,35 +16,27 @@ from vllm_worker.store.download.source import Access
 from vllm_worker.store.download.transfer import Transfer, check_room, disk_error
 from vllm_worker.store.listing import RemoteFile
 from vllm_worker.store.needs import Needs
-from vllm_worker.store.plan import Plan
+from vllm_worker.store.plan import Plan, Prepared
 from vllm_worker.store.planning import consult_source, look_again, plan_from_disk, with_promises
-from vllm_worker.store.reference import COMMIT, Folder, Reference, Remote, parse_reference
+from vllm_worker.store.presenting import Resolved, present
+from vllm_worker.store.reference import Reference, Remote, parse_reference
 from vllm_worker.store.verdict import plan_error, warnings_of
-from vllm_worker.store.verify.remote_code import CODE_CONFIGS
-from vllm_worker.store.verify.weights import is_weight
-from vllm_worker.store.view import VIEWS, build_view, fingerprint
 
 logger = logging.getLogger(__name__)
 
 _SDK_RESERVE = 0.10
 
 
-@dataclass(frozen=True)
-class Resolved:
-    path: Path
-    identity: str
-    config: dict[str, Any]
-    weight_files: list[Path]
-    has_chat_template: bool
-    report: dict[str, Any]
+class Arrival(Protocol):
+    def begin(self, prepared: Prepared, /) -> None: ...
+    def land(self, file: RemoteFile, path: Path, /) -> None: ...
 
 
-@dataclass(frozen=True)
-class Prepared:
-    """Everything but the bulk is on disk and sound."""
+Landed = Callable[[RemoteFile, Path], None]
 
-    plan: Plan
-    code: dict[str, Plan]  # other repos whose Python files the model names
+
+def _ignore(file: RemoteFile, path: Path) -> None:
+    pass
 
 
 class Store:
@@ -71,13 +62,17 @@ class Store:
             self._record(code_plan)
         return Prepared(plan, code)
 
-    def complete(self, prepared: Prepared) -> Prepared:
+    def complete(self, prepared: Prepared, early: Arrival | None = None) -> Prepared:
+        """`early` is told of the main weights before they are fetched, and as each file lands."""
         plan = prepared.plan
         if plan.missing:
             # The main weights come last, so that a copy that has them has everything.
-            main = set(plan.findings.weights)
-            self._fetch(plan, [file for file in plan.missing if file.name not in main])
-            self._fetch(plan, [file for file in plan.missing if file.name in main])
+            main = [file for file in plan.missing if file.name in plan.findings.weights]
+            self._fetch(plan, [file for file in plan.missing if file not in main])
+            if early and main:
+                plan = with_promises(look_again(plan, self.places))
+                early.begin(replace(prepared, plan=plan))
+            self._fetch(plan, main, early.land if early else _ignore)
             plan = look_again(plan, self.places)
             if error := plan_error(plan):
                 raise error
@@ -89,43 +84,8 @@ class Store:
     def resolve(self, reference: Reference, needs: Needs, origin: Remote | None = None) -> Resolved:
         return self.present(self.complete(self.prepare(reference, needs, origin)))
 
-    def present(self, prepared: Prepared) -> Resolved:
-        plan = prepared.plan
-        files, findings = plan.files, plan.findings
-        links = {n: path for n in sorted(files.names - findings.hidden) if (path := files.path(n))}
-        for code in prepared.code.values():
-            links |= {name: path for name in code.findings.used if (path := code.files.path(name))}
-        texts = _edited_configs(plan)
-        try:
-            version = plan.commit or ""
-            if isinstance(plan.reference, Folder) or not COMMIT.fullmatch(version):
-                content = findings.used | {n for n in links if is_weight(n) and "/" not in n}
-                version = fingerprint({name: links[name] for name in content & links.keys()})
-            version += "".join(f"-{str(code.commit)[:8]}" for code in prepared.code.values())
-            version += "-built-in" if findings.built_in_instead else ""
-            view = self.places.local_dir / VIEWS / plan.needs.role / plan.reference.name / version
-            view = self._link(plan, view, links, texts)
-        except OSError as error:
-            raise disk_error(str(plan.reference), 0, {str(error.filename): error}) from error
-        holders = Counter(holder.label for name in links if (holder := files.holder(name)))
-        summary = ", ".join(f"{count} from {label}" for label, count in holders.items())
-        logger.info("%s %s at %s: files %s", plan.needs.role, plan.reference, version[:12], summary)
-        return Resolved(
-            path=view,
-            identity=f"{plan.reference.name}@{version}",
-            config=findings.config,
-            weight_files=[links[name] for name in findings.weights],
-            has_chat_template=findings.has_chat_template,
-            report={
-                "role": plan.needs.role,
-                "name": str(plan.reference),
-                "revision": plan.remote.revision if plan.remote else None,
-                "commit": plan.commit,
-                "from_cache": plan.remote is plan.reference and not plan.followed,
-                "path": str(view),
-                "sources": {n: h.label for n in links if (h := files.holder(n))},
-            },
-        )
+    def present(self, prepared: Prepared, stand_ins: Mapping[str, bytes] = {}) -> Resolved:
+        return present(prepared, self.places.local_dir, stand_ins)
 
     def lack_of_room(self, plan: Plan) -> WorkerError | None:
         """The error that fetching would end in, as far as free space tells."""
@@ -138,16 +98,6 @@ class Store:
             except OSError as error:
                 failures[f"{cache.label} ({cache.root})"] = error
         return disk_error(str(plan.remote), size, failures) if size else None
-
-    def _link(self, plan: Plan, view: Path, links: dict[str, Path], texts: dict[str, str]) -> Path:
-        try:
-            build_view(view, links, texts)
-        except OSError as error:
-            if len(plan.files.copies) > 1 or texts or plan.findings.hidden:
-                raise
-            logger.warning("Cannot write %s (%s); using the files in place.", view, error.strerror)
-            return plan.files.copies[0].folder
-        return view
 
     def _fetch_small(self, plan: Plan) -> Plan:
         # A second round brings what the files of the first one name, such as imported modules.
@@ -167,7 +117,7 @@ class Store:
             raise failure
         return plan
 
-    def _fetch(self, plan: Plan, files: list[RemoteFile]) -> None:
+    def _fetch(self, plan: Plan, files: list[RemoteFile], on_landed: Landed = _ignore) -> None:
         by_home: dict[Cache | None, list[RemoteFile]] = {}
         for file in files:
             damaged_in = (c.cache for c in plan.files.copies if c.cache and file.name in c.names)
@@ -175,12 +125,14 @@ class Store:
             by_home.setdefault(home, []).append(file)
         for home, group in by_home.items():
             targets = dict.fromkeys(filter(None, [home, *self.places.writable_targets()]))
-            self._fetch_to_first(plan, group, list(targets))
+            self._fetch_to_first(plan, group, list(targets), on_landed)
 
-    def _fetch_to_first(self, plan: Plan, files: list[RemoteFile], targets: list[Cache]) -> None:
+    def _fetch_to_first(
+        self, plan: Plan, files: list[RemoteFile], targets: list[Cache], on_landed: Landed
+    ) -> None:
         assert plan.source and plan.remote and plan.listing
         subject = str(plan.remote)
-        transfer = Transfer(plan.source, subject, plan.listing.commit, self._access)
+        transfer = Transfer(plan.source, subject, plan.listing.commit, self._access, on_landed)
         failures: dict[str, OSError] = {}
         for cache in targets:
             destination = CacheDestination(cache, plan.remote, plan.listing)
@@ -214,21 +166,3 @@ class Store:
                 return
             except OSError as error:
                 logger.warning("Cannot write to %s: %s", cache.root, error.strerror or error)
-
-
-def _edited_configs(plan: Plan) -> dict[str, str]:
-    """Configs whose auto_map must not send transformers after missing files or to the network."""
-    findings, texts = plan.findings, {}
-    for name in CODE_CONFIGS if findings.built_in_instead or findings.foreign_code else ():
-        content = plan.files.mapping(name)
-        if "auto_map" not in content:
-            continue
-        if name in findings.built_in_instead:
-            del content["auto_map"]
-        else:
-            entries = json.dumps(content["auto_map"])
-            for repo in findings.foreign_code:
-                entries = entries.replace(f'"{repo}--', '"')
-            content["auto_map"] = json.loads(entries)
-        texts[name] = json.dumps(content, indent=2)
-    return texts

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from vllm_worker.disk import link_atomically, read_text, remove, write_atomically
+from vllm_worker.disk import link_atomically, remove, write_atomically
 from vllm_worker.store.verify.fileset import scan
 
 VIEWS = Path("views", "v1")
@@ -36,14 +36,15 @@ def fingerprint(files: Mapping[str, Path]) -> str:
     return digest.hexdigest()[:40]
 
 
-def build_view(view: Path, links: Mapping[str, Path], texts: Mapping[str, str]) -> None:
+def build_view(view: Path, links: Mapping[str, Path], texts: Mapping[str, bytes]) -> None:
     """Updated file by file, so that an engine already reading it never finds a gap."""
     view.mkdir(parents=True, exist_ok=True)
     for name, target in links.items():
         if name not in texts:
             link_atomically(view / name, str(target))
-    for name, text in texts.items():
-        if read_text(view / name) != text:
-            write_atomically(view / name, text)
-    for name in scan(view) - links.keys():
+    for name, content in texts.items():
+        path = view / name
+        if path.is_symlink() or not path.exists() or path.read_bytes() != content:
+            write_atomically(path, content)
+    for name in scan(view) - links.keys() - texts.keys():
         remove(view / name)

@@ -1,23 +1,25 @@
-"""Saves transformers from reading the source of all its models, twice, on every import.
+"""Saves transformers from reading the source of all its models, and every package's list of files.
 
-It does that to learn which names each one exports. The answer is stored at set-up instead.
+It does both on each import. The answers are stored at set-up instead.
 """
 
 import contextlib
-import importlib.abc
-import importlib.machinery
+import functools
+import importlib.metadata
 import importlib.util
 import marshal
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from vllm_worker.disk import write_atomically
 from vllm_worker.engine.device import installed_version
+from vllm_worker.engine.patches.import_hooks import around_import
 
-FORMAT = 1
+FORMAT = 2
 _TESTED_MAJOR = "5"
 _SCANNER = "transformers.utils.import_utils"
 _SCAN = "create_import_structure_from_path"
@@ -28,64 +30,63 @@ def _models_folder() -> str:
     return os.path.join(os.path.dirname(spec.origin), "models") if spec and spec.origin else ""
 
 
+def _models() -> set[str]:
+    return set(os.listdir(_models_folder())) - {"__pycache__"}
+
+
+def _distributions() -> set[str]:
+    folders = filter(os.path.isdir, sys.path)
+    return {
+        name for folder in folders for name in os.listdir(folder) if name.endswith(".dist-info")
+    }
+
+
 def index_file(folder: Path) -> Path:
     return folder / f"transformers-index-{FORMAT}-{installed_version('transformers')}.marshal"
+
+
+def is_current(folder: Path) -> bool:
+    return _stored(folder, "packages", _distributions) is not None
 
 
 def save_index(folder: Path) -> None:
     if not installed_version("transformers").startswith(f"{_TESTED_MAJOR}."):
         return
-    structure = getattr(importlib.import_module(_SCANNER), _SCAN)(_models_folder())
-    folder.mkdir(parents=True, exist_ok=True)
-    draft = index_file(folder).with_suffix(f".{os.getpid()}")
-    draft.write_bytes(marshal.dumps((sorted(os.listdir(_models_folder())), structure)))
-    draft.replace(index_file(folder))
+    answers = {
+        "models": (_models(), getattr(importlib.import_module(_SCANNER), _SCAN)(_models_folder())),
+        "packages": (_distributions(), dict(importlib.metadata.packages_distributions())),
+    }
+    write_atomically(index_file(folder), marshal.dumps(answers))
+
+
+def _stored(folder: Path, name: str, basis: Callable[[], set[str]]) -> Any:
+    """None unless what the answer was made from is unchanged."""
+    with contextlib.suppress(OSError, EOFError, ValueError, TypeError, KeyError):
+        made_from, answer = marshal.loads(index_file(folder).read_bytes())[name]
+        return answer if made_from == basis() else None
+    return None
+
+
+def use_index(folder: Path) -> None:
+    """Before the first import of transformers. With no sound index, it scans as usual."""
+    around_import(_SCANNER, functools.partial(_answering_from, folder))
 
 
 @contextlib.contextmanager
-def using_index(folder: Path) -> Iterator[None]:
-    """Around the first import of transformers. With no sound index, it scans as usual."""
-    finder = _Finder(index_file(folder))
-    sys.meta_path.insert(0, finder)
+def _answering_from(folder: Path, module: ModuleType) -> Iterator[None]:
+    packages = importlib.metadata.packages_distributions
+    importlib.metadata.packages_distributions = lambda: (
+        _stored(folder, "packages", _distributions) or packages()
+    )
     try:
         yield
     finally:
-        sys.meta_path.remove(finder)
-
-
-class _Finder(importlib.abc.MetaPathFinder):
-    """transformers scans while it is being imported, so only an import hook gets in before."""
-
-    def __init__(self, index: Path) -> None:
-        self._index = index
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        if name != _SCANNER:
-            return None
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
-        if spec is not None:
-            execute = spec.loader.exec_module
-
-            def execute_and_patch(module: ModuleType) -> None:
-                execute(module)
-                self._patch(module)
-
-            spec.loader.exec_module = execute_and_patch
-        return spec  # type: ignore[no-any-return]
-
-    def _patch(self, module: ModuleType) -> None:
-        scan, models = getattr(module, _SCAN, None), _models_folder()
-        if scan is None:
-            return
+        importlib.metadata.packages_distributions = packages
+    if scan := getattr(module, _SCAN, None):
+        models = _models_folder()
 
         def look_up(path: Any) -> Any:
-            if os.fspath(path).removesuffix("/__init__.py") == models:
-                with contextlib.suppress(OSError, EOFError, ValueError, TypeError):
-                    listing, structure = marshal.loads(self._index.read_bytes())
-                    if {*listing, "__pycache__"} == {*os.listdir(models), "__pycache__"}:
-                        return structure
-            return scan(path)
+            is_all = os.fspath(path).removesuffix("/__init__.py") == models
+            return (is_all and _stored(folder, "models", _models)) or scan(path)
 
         setattr(module, _SCAN, look_up)

@@ -23,6 +23,7 @@ class Destination(Protocol):
 
     def holds(self, file: RemoteFile) -> bool: ...
     def publish(self, file: RemoteFile, verified: Path) -> None: ...
+    def path_of(self, file: RemoteFile) -> Path: ...
 
 
 class CacheDestination:
@@ -63,8 +64,13 @@ class CacheDestination:
         return True
 
     def publish(self, file: RemoteFile, verified: Path) -> None:
-        verified.replace(self.scratch / file.blob)
-        self._link(file)
+        # Where a rename is a copy, one over a whole file would cut it short for its readers.
+        if not self.holds(file):
+            verified.replace(self.scratch / file.blob)
+            self._link(file)
+
+    def path_of(self, file: RemoteFile) -> Path:
+        return self._snapshot / file.name
 
     def _link(self, file: RemoteFile) -> None:
         blob, pointer = self.scratch / file.blob, self._snapshot / file.name
@@ -93,6 +99,9 @@ class FolderDestination:
         path.parent.mkdir(parents=True, exist_ok=True)
         verified.replace(path)
         self.record(file)
+
+    def path_of(self, file: RemoteFile) -> Path:
+        return self.root / file.name
 
     def record(self, file: RemoteFile) -> None:
         write_atomically(self._records / file.name, file.blob)

@@ -14,11 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from vllm_worker.disk import read_text, remove, write_atomically
+from vllm_worker.processes import has_ended, process_mark
 
 logger = logging.getLogger(__name__)
 
 STALE_AFTER = 30.0
 _POLL = 0.1
+_SLOWEST_POLL = 2.0  # some volumes bill each request
 _LOG_EVERY = 10
 _FORMAT_VERSION = 1
 
@@ -41,13 +43,15 @@ class Lease:
         self, done: Callable[[], bool], on_pace: Callable[[float], None] = lambda _: None
     ) -> None:
         """Return when it is our turn, when the work is `done`, or when leases do not work here."""
-        seen, changed_at, next_log = None, time.monotonic(), 0.0
+        seen, next_log = None, 0.0
+        began = changed_at = time.monotonic()
         with contextlib.suppress(OSError):
             while not done() and not self._create():
                 note, now = read_text(self._path), time.monotonic()
                 if note != seen:
                     seen, changed_at = note, now
-                if now - changed_at > STALE_AFTER or self._long_abandoned():
+                is_gone = has_ended(str(_field(note, "process")))
+                if is_gone or now - changed_at > STALE_AFTER or self._long_abandoned():
                     if self._take_over():
                         return
                     changed_at = time.monotonic()
@@ -57,7 +61,7 @@ class Lease:
                     if isinstance(seconds_left := _field(note, "seconds_left"), int | float):
                         on_pace(seconds_left)
                     next_log = now + _LOG_EVERY
-                time.sleep(_POLL)
+                time.sleep(min(max(_POLL, (now - began) / 5), _SLOWEST_POLL))
 
     def renew(self, steps: int, status: str, seconds_left: float | None = None) -> None:
         # The estimate changes in a stall too, and waiters must see a stalled note stand still.
@@ -73,6 +77,7 @@ class Lease:
     def _note(self, steps: int = 0, status: str = "", seconds_left: float | None = None) -> str:
         note = {
             "owner": self._owner,
+            "process": process_mark(),
             "steps": steps,
             "status": status,
             "seconds_left": seconds_left and round(seconds_left),

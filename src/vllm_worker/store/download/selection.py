@@ -24,6 +24,11 @@ _OTHER_RUNTIMES = re.compile(
 )
 _FOR_PEOPLE = re.compile(r"\.(md|pdf|png|jpe?g|gif|svg|webp|mp4|mp3|wav|ipynb)$", re.IGNORECASE)
 _WHOLE_MODEL = re.compile(r"(model|pytorch_model|consolidated|adapter_model)\b.*")
+# Folders beside a model's own weights that hold a part of it, and not another copy.
+_COMPONENT = re.compile(
+    r"^\d+_|adapter|lora|tokenizer|coder|vision|visual|audio|speech|codec|projector|head|mtp",
+    re.IGNORECASE,
+)
 _LARGEST_EXTRA_HEAD = 512 * 2**20
 _SMALL = 64 * 2**20
 
@@ -55,6 +60,9 @@ def select_files(
     }
     if needs.role == "code":
         return [file for name, file in usable.items() if name.endswith(".py")]
+    if offered_formats(usable, needs):
+        copies = tuple(_other_copies(usable))
+        usable = {name: file for name, file in usable.items() if not name.startswith(copies)}
     chosen = {name for name in usable if not is_weight(name) and not _is_index(name)}
     if needs.weights:
         wanted = {name: file for name, file in usable.items() if not is_ignored(name, needs)}
@@ -74,6 +82,16 @@ def follow_index(
             names -= {name for name in weight_format.members(names) if _WHOLE_MODEL.match(name)}
             names |= listing.files.keys() & shards
     return [listing.files[name] for name in sorted(names)]
+
+
+def _other_copies(names: Iterable[str]) -> set[str]:
+    """Checkpoints and variants in folders. vLLM reads the weights at the top."""
+    return {
+        f"{folder}/"
+        for folder, base in map(posixpath.split, filter(is_weight, names))
+        if folder and _WHOLE_MODEL.match(base) and not _COMPONENT.search(folder)
+        if not base.startswith("adapter_") or "checkpoint" in folder
+    }
 
 
 def _is_index(name: str) -> bool:

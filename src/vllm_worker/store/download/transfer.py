@@ -1,27 +1,24 @@
-"""Fetch files in parallel into one destination, beside any number of other workers."""
+"""Fetch files into one destination, one after another, beside any number of other workers."""
 
-import contextlib
 import errno
 import logging
+import re
 import shutil
+import threading
 import time
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import FIRST_EXCEPTION, Executor, ThreadPoolExecutor, wait
 from pathlib import Path
 
 from vllm_worker.codes import Code
-from vllm_worker.disk import (
-    PRIVATE_SUFFIX,
-    format_size,
-    list_folder,
-    nearest_existing,
-    private_path,
-    remove,
-)
+from vllm_worker.disk import format_size, nearest_existing
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.store.cache import lease
+from vllm_worker.store.cache import lease, partial
 from vllm_worker.store.cache.destination import Destination
+from vllm_worker.store.download.download import Download
 from vllm_worker.store.download.selection import is_bulk
-from vllm_worker.store.download.source import Access, BadDownload, Progress, Source
+from vllm_worker.store.download.source import Access, BadDownload, Cancelled, Progress, Source
 from vllm_worker.store.listing import RemoteFile
 
 logger = logging.getLogger(__name__)
@@ -30,31 +27,67 @@ _ATTEMPTS = 3
 _LOG_EVERY = 5
 
 
+def loading_order(name: str) -> list[str | int]:
+    """vLLM's: numbers in a name count as numbers."""
+    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d+)", name))]
+
+
 class Transfer:
-    def __init__(self, source: Source, subject: str, commit: str, access: Access) -> None:
+    def __init__(
+        self,
+        source: Source,
+        subject: str,
+        commit: str,
+        access: Access,
+        on_landed: Callable[[RemoteFile, Path], None] = lambda file, path: None,
+    ) -> None:
         self._source, self._subject, self._commit, self._access = source, subject, commit, access
+        self._on_landed = on_landed
 
     def run(self, files: list[RemoteFile], destination: Destination, reserve: float = 0) -> None:
         """Raises OSError if the disk fails, or would keep less than the share `reserve` free."""
-        pending = list(files)
+        pending = deque(sorted(files, key=lambda file: loading_order(file.name)))
 
         def done() -> bool:
             # Stops at the first gap, so that waiting workers do not flood the volume with reads.
-            while pending and destination.holds(pending[-1]):
-                pending.pop()
+            while pending and self._has_landed(pending[0], destination):
+                pending.popleft()
             return not pending
 
         kind = "weights" if any(map(is_bulk, files)) else "small"
         turn = lease.Lease(destination.leases / f"{self._commit}.{kind}.lease", self._subject)
         try:
             turn.acquire(done, self._access.on_pace)
-            if pending := [file for file in pending if not destination.holds(file)]:
+            if missing := [file for file in pending if not self._has_landed(file, destination)]:
                 destination.scratch.mkdir(parents=True, exist_ok=True)
-                _sweep(destination)
-                check_room(destination.scratch, sum(file.size for file in pending), reserve)
-                self._fetch_all(pending, destination, turn)
+                self._make_room(missing, destination, reserve)
+                self._fetch_all(missing, destination, turn)
+                # Whoever still writes a part of these files will find them whole.
+                whole = {file.blob for file in files}
+                partial.sweep(
+                    destination.scratch,
+                    lambda blob, age: blob in whole if blob else age > lease.STALE_AFTER,
+                )
         finally:
             turn.release()
+
+    def _has_landed(self, file: RemoteFile, destination: Destination) -> bool:
+        if held := destination.holds(file):
+            self._on_landed(file, destination.path_of(file))
+        return held
+
+    def _make_room(self, files: list[RemoteFile], destination: Destination, reserve: float) -> None:
+        def check() -> None:
+            size = sum(file.size for file in files)
+            scratch = destination.scratch
+            check_room(scratch, size - partial.bytes_on_disk(scratch, files), reserve)
+
+        try:
+            check()
+        except OSError:
+            # The last resort. A worker that was only slow starts its file anew.
+            partial.sweep(destination.scratch, lambda _, age: age > lease.STALE_AFTER)
+            check()
 
     def _fetch_all(
         self, files: list[RemoteFile], destination: Destination, turn: lease.Lease
@@ -64,15 +97,26 @@ class Transfer:
         what = f"{len(files)} file(s) of {self._subject}, {total},"
         logger.info("Fetching %s to %s", what, destination.root)
         started = logged = time.monotonic()
-        with ThreadPoolExecutor(self._access.threads) as pool:
-            largest_first = sorted(files, key=lambda file: -file.size)
-            running = {pool.submit(self._fetch, f, destination, progress) for f in largest_first}
+        threads = self._access.threads
+        # Each file queues its pieces after those of the one before, so they land in this order.
+        queued = [threading.Event() for _ in range(len(files) + 1)]
+        queued[0].set()
+        with ThreadPoolExecutor(threads) as connections, ThreadPoolExecutor(threads) as pool:
+
+            def fetch(place: int) -> None:
+                queued[place].wait()
+                try:
+                    self._fetch(files[place], destination, progress, connections, queued[place + 1])
+                finally:
+                    queued[place + 1].set()
+
+            running = {pool.submit(fetch, place) for place in range(len(files))}
             try:
                 while running:
                     finished, running = wait(running, lease.STALE_AFTER / 15, FIRST_EXCEPTION)
                     for job in finished:
                         job.result()
-                    status = f"{format_size(progress.received)} of {total}"
+                    status = f"{format_size(min(size, progress.received))} of {total}"
                     now = time.monotonic()
                     speed = progress.received / (now - started)
                     settled = speed > 0 and now - started >= _LOG_EVERY
@@ -85,43 +129,57 @@ class Transfer:
                         self._access.on_pace(left or 0)
                         logged = now
             finally:
-                progress.cancelled = True
+                progress.cancelled.set()
         logger.info("Fetched %s in %.1f s", what, time.monotonic() - started)
 
-    def _fetch(self, file: RemoteFile, destination: Destination, progress: Progress) -> None:
-        for _ in range(_ATTEMPTS):
+    def _fetch(
+        self,
+        file: RemoteFile,
+        destination: Destination,
+        progress: Progress,
+        connections: Executor,
+        queued: threading.Event,
+    ) -> None:
+        source, commit = self._source, self._commit
+        for attempt in range(_ATTEMPTS):
             progress.advance()
-            if destination.holds(file):
+            if self._has_landed(file, destination):
                 return
-            private = private_path(destination.scratch)
+            # Only a checksum can vouch for what an earlier download left.
+            resume = not attempt and is_bulk(file) and source.hasher(file) is not None
             try:
-                self._source.download(file, self._commit, private, progress)
-                if private.stat().st_size != file.size:
-                    raise BadDownload("its size is wrong")
-                destination.publish(file, private)
+                part, keep = partial.Partial(destination.scratch, file, resume=resume), False
+            except FileNotFoundError:
+                cause = "it was removed as it began"
+                continue
+            try:
+                found = Download(source, file, commit, part, progress).run(connections, queued.set)
+                source.vouch(file, commit, found)
+                part.close()
+                destination.publish(file, part.path)
+                self._on_landed(file, destination.path_of(file))
                 return
             except BadDownload as error:
+                source.explain_failure(commit)
                 cause = str(error)
             except FileNotFoundError:
                 cause = "it was removed while this worker stood still"
+            except (WorkerError, Cancelled) as error:
+                keep = is_bulk(file)
+                if isinstance(error, WorkerError):
+                    source.explain_failure(commit)
+                raise
             finally:
-                remove(private)
-            logger.warning("The download of %s is unusable: %s.", file.name, cause)
-        raise WorkerError(
-            Code.DOWNLOAD_CORRUPT,
-            f"{file.name} of {self._subject} was fetched {_ATTEMPTS} times in vain: {cause}.",
-            "Check any proxy or mirror on the way, and the disk.",
-            Blame.HOST,
-        )
-
-
-def _sweep(destination: Destination) -> None:
-    """Free the space held by killed downloaders. One that was only frozen starts its file anew."""
-    for path in list_folder(destination.scratch):
-        if path.name.endswith(PRIVATE_SUFFIX):
-            with contextlib.suppress(OSError):
-                if time.time() - path.stat().st_mtime > lease.STALE_AFTER:
-                    remove(path)
+                part.leave(keep=keep)
+            if not destination.holds(file):
+                logger.warning("The download of %s is unusable: %s.", file.name, cause)
+        if not self._has_landed(file, destination):
+            raise WorkerError(
+                Code.DOWNLOAD_CORRUPT,
+                f"{file.name} of {self._subject} was fetched {_ATTEMPTS} times in vain: {cause}.",
+                "Check any proxy or mirror on the way, and the disk.",
+                Blame.HOST,
+            )
 
 
 def check_room(folder: Path, size: int, reserve: float) -> None:

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from testbed.real_models import model_files
-from tests.rehearsal.bitsandbytes_weights import write_weights
+from testbed.rehearsal.bitsandbytes_weights import write_weights
 
 _VOCABULARY = 49152  # that of the test model, whose tokenizer they borrow
 _DENSE = {

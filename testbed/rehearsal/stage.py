@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from testbed.harness import ROOT, Endpoint, worker_environment
-from tests.rehearsal.families import write_family
-from tests.rehearsal.installation import install
-from tests.rehearsal.null_gpu.build import build_driver
+from testbed.rehearsal.families import write_family
+from testbed.rehearsal.installation import install
+from testbed.rehearsal.null_gpu.build import build_driver
 
 JOB = {"prompt": "Hello", "sampling_params": {"max_tokens": 4, "ignore_eos": True}}
 START_SECONDS = 1200

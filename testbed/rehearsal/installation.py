@@ -64,3 +64,6 @@ def _build(installation: Installation) -> None:
     uv(*add, "--no-deps", "--require-hashes", "-r", "-", stdin="\n".join(missing))
     uv(*add, "--no-deps", "--no-build-isolation", "--editable", ROOT)
     subprocess.run([installation.python, "-m", "vllm_worker.facts"], check=True)
+    # Of what the image bakes, all but the inspection of every architecture, which takes minutes.
+    bake = "from vllm_worker.engine.prepare import *; save_index(BAKED)"
+    subprocess.run([installation.python, "-c", bake], check=True)

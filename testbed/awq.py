@@ -1,6 +1,6 @@
 """Round a model's linear layers to four bits, in AWQ's format.
 
-python -m tests.store.awq FOLDER
+python -m testbed.awq FOLDER
 """
 
 import json

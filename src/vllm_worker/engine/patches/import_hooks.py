@@ -1,0 +1,39 @@
+"""Gets in around a module's import, without causing it."""
+
+import contextlib
+import importlib.abc
+import importlib.machinery
+import sys
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+Hook = Callable[[ModuleType], contextlib.AbstractContextManager[None]]
+
+
+def around_import(name: str, hook: Hook) -> None:
+    """The hook's block is the module's own code. It is not called for a module that is loaded."""
+    if name not in sys.modules:
+        sys.meta_path.insert(0, _Finder(name, hook))
+
+
+class _Finder(importlib.abc.MetaPathFinder):
+    def __init__(self, name: str, hook: Hook) -> None:
+        self._name, self._hook = name, hook
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name != self._name:
+            return None
+        spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
+        if spec is None or spec.loader is None:
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_in_hook(module: ModuleType) -> None:
+            with self._hook(module):
+                execute(module)
+
+        spec.loader.exec_module = execute_in_hook
+        return spec  # type: ignore[no-any-return]

@@ -1,0 +1,69 @@
+"""Lets the engine start on a view whose weights are still being fetched.
+
+Until a shard is verified, its place holds a plain file with its header alone. vLLM reads those
+as it configures itself. They hold no weights, so whatever reads on without waiting fails loudly.
+"""
+
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from vllm_worker.codes import Code
+from vllm_worker.disk import link_atomically
+from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.store.download.headers import local_header
+from vllm_worker.store.download.source import NeedsOneStream
+from vllm_worker.store.listing import RemoteFile
+from vllm_worker.store.measure import header_of
+from vllm_worker.store.plan import Prepared
+from vllm_worker.store.presenting import Resolved
+from vllm_worker.store.reference import Folder
+from vllm_worker.store.store import Store
+
+logger = logging.getLogger(__name__)
+
+_LOAD_FORMATS = ("auto", "hf", "safetensors", "mistral")
+_READERS = 8
+
+
+class EarlyView:
+    def __init__(self, store: Store, on_ready: Callable[[Resolved], None]) -> None:
+        self._store, self._on_ready = store, on_ready
+        self._headers: dict[str, bytes] = {}
+        self._view = Path()
+
+    def begin(self, prepared: Prepared) -> None:
+        plan = prepared.plan
+        names = [file.name for file in plan.missing]
+        if (
+            isinstance(plan.reference, Folder)  # its view is named after the weights
+            or plan.needs.load_format not in _LOAD_FORMATS
+            or plan.findings.blocking
+            or not all(name.endswith(".safetensors") for name in names)
+        ):
+            return
+        try:
+            with ThreadPoolExecutor(_READERS) as pool:
+                headers = dict(
+                    zip(names, pool.map(lambda n: header_of(plan, n), names), strict=True)
+                )
+        except (WorkerError, NeedsOneStream, ValueError) as error:
+            logger.debug("No headers (%s), so the engine waits.", type(error).__name__)
+            return
+        resolved = self._store.present(prepared, headers)
+        self._headers, self._view = headers, resolved.path
+        self._on_ready(resolved)
+
+    def land(self, file: RemoteFile, path: Path) -> None:
+        if file.name not in self._headers:
+            return
+        try:
+            is_same = local_header(path) == self._headers[file.name]
+        except ValueError:
+            is_same = False
+        if not is_same:
+            message = f"The header of {file.name} came wrong, and the engine was built on it."
+            hint = "Check any proxy or mirror on the way."
+            raise WorkerError(Code.DOWNLOAD_CORRUPT, message, hint, Blame.HOST)
+        link_atomically(self._view / file.name, str(path))

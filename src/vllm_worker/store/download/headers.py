@@ -1,0 +1,42 @@
+"""The header of a safetensors file, from a disk or by a range request."""
+
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+from vllm_worker.store.download import retries
+from vllm_worker.store.download.source import Source
+from vllm_worker.store.listing import RemoteFile
+
+_USUAL_BYTES = 2**17
+_LARGEST_BYTES = 100_000_000  # the safetensors library's own limit
+
+
+def _header(read: Callable[[int], bytes]) -> bytes:
+    """With the eight bytes of length before it. Raises ValueError if there is none."""
+    start = read(_USUAL_BYTES)
+    length = 8 + int.from_bytes(start[:8], "little")
+    if (
+        length > _LARGEST_BYTES
+        or len(start := start if length <= len(start) else read(length)) < length
+    ):
+        raise ValueError("no safetensors header")
+    return start[:length]
+
+
+def local_header(path: Path) -> bytes:
+    def read(count: int) -> bytes:
+        with path.open("rb") as file:
+            return file.read(count)
+
+    return _header(read)
+
+
+def remote_header(source: Source, file: RemoteFile, commit: str) -> bytes:
+    """Unverified. May also raise WorkerError or NeedsOneStream."""
+
+    def read(count: int) -> bytes:
+        with closing(source.read(file, commit, 0, min(count, file.size))) as chunks:
+            return b"".join(chunks)
+
+    return _header(lambda count: retries.retrying(lambda: read(count)))
