@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from benchmarks import arrival, chart, cuda_start, layers, loop, servers, throughput
+from benchmarks import adapters, arrival, chart, cuda_start, layers, loop, servers, throughput
 from benchmarks.servers import Server
 from testbed.harness import MODEL
 from vllm_worker.engine.device import find_device
@@ -18,7 +18,7 @@ from vllm_worker.engine.device import find_device
 WARM, EMPTY = "s to first result, model on the volume", "s to first result, empty volume"
 MEMORY = "MB of memory (PSS)"
 POST_LATENCY = 0.15
-MODULES = {"cuda": cuda_start, "arrival": arrival}
+MODULES = {"cuda": cuda_start, "arrival": arrival, "adapters": adapters}
 PARTS = ["start", "throughput", "loop", *MODULES]
 
 

@@ -1,6 +1,7 @@
 """Small made-up models, and the ways they lie on disk."""
 
 import json
+import math
 import random
 from collections.abc import Mapping
 from pathlib import Path
@@ -73,3 +74,16 @@ def cache(
     if ref:
         write(folder / "refs", {ref: commit.encode()})
     return write(folder / "snapshots" / commit, files)
+
+
+def tensors(shapes: Mapping[str, list[int]]) -> bytes:
+    """A safetensors file of zeros."""
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        header[name] = {
+            "dtype": "U8",
+            "shape": shape,
+            "data_offsets": [end, end + math.prod(shape)],
+        }
+        end += math.prod(shape)
+    return len(text := as_json(header)).to_bytes(8, "little") + text + bytes(end)

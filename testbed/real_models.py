@@ -10,7 +10,7 @@ from pathlib import Path
 from testbed.harness import MODEL, worker_environment
 
 # Taken at import, before any test points the Hub's variables at a stand-in.
-_ENVIRONMENT = worker_environment()
+_ENVIRONMENT = worker_environment(BASE_PATH=None)
 
 
 @functools.cache
@@ -89,3 +89,26 @@ def write_small_model(folder: Path, *, shards: int = 1, stored: str = "float32",
 def small_model() -> str:
     """One such folder, for every test that changes nothing in it."""
     return write_small_model(Path(_scratch().name, "small"))
+
+
+def write_adapter(
+    folder: Path,
+    seed: int = 0,
+    *,
+    rank: int = 8,
+    width: int = 128,
+    module: str = "model.layers.0.self_attn.o_proj",
+    **config,
+) -> dict[str, Path]:
+    """A random adapter for the small model, strong enough to change its logprobs."""
+    import numpy
+    from safetensors.numpy import save_file
+
+    draw = numpy.random.default_rng(seed).standard_normal
+    weights = {"A": draw((rank, width), numpy.float32), "B": draw((width, rank), numpy.float32)}
+    folder.mkdir(parents=True, exist_ok=True)
+    named = {f"base_model.model.{module}.lora_{side}.weight": w / 5 for side, w in weights.items()}
+    save_file(named, folder / "adapter_model.safetensors")
+    usual = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, "target_modules": ["o_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(usual | config))
+    return {path.name: path for path in folder.iterdir()}

@@ -25,3 +25,8 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
         item.add_marker(pytest.mark.xdist_group(group))
     # The shared worker lives to the end of the run. Starting it last keeps to one engine at a time.
     items.sort(key=shares_the_worker)
+
+
+@pytest.fixture
+def anyio_backend() -> str:
+    return "asyncio"

@@ -20,11 +20,6 @@ SHORT = {"prompt": "a private prompt", "max_tokens": 3}
 ENDLESS = {"prompt": "Go", "max_tokens": 10**9, "stream": True}
 
 
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
 @pytest.fixture(autouse=True)
 def no_starter(monkeypatch, caplog):
     monkeypatch.setattr(Starter, "current", None)

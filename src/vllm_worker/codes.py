@@ -60,6 +60,8 @@ class Code(StrEnum):
     MODEL_PRIVATE = auto()
     MODEL_GATED = auto()
     MODEL_IS_ADAPTER = auto()
+    WEIGHTS_UNUSABLE = auto()
+    ADAPTER_UNUSABLE = auto()
     REVISION_NOT_FOUND = auto()
     REVISION_AMBIGUOUS = auto()
     ORIGIN_MISMATCH = auto()

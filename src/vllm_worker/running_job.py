@@ -42,7 +42,7 @@ class RunningJob:
         self._calls: dict[Call, Presenter] = {}
         self._usage: tuple[int, int] | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._guard: asyncio.Timeout | None = None
+        self._guards: set[asyncio.Timeout] = set()
 
     def limit_to(self, seconds: float | None) -> None:
         if seconds:
@@ -50,20 +50,25 @@ class RunningJob:
 
     async def guarded(self, step: Awaitable[T]) -> T:
         """Waits for something other than the engine, but not past the job's time."""
+        guard = asyncio.timeout(0 if self.ending else None)
         try:
-            async with asyncio.timeout(0 if self.ending else None) as self._guard:
+            async with guard:
+                self._guards.add(guard)
                 return await step
         except TimeoutError:
-            if self.ending and self._guard and self._guard.expired():
+            if self.ending and guard.expired():
                 raise self.ending from None
             raise
         finally:
-            self._guard = None
+            self._guards.discard(guard)
 
     def end(self, reason: WorkerError | JobEnded) -> None:
         self.ending = self.ending or reason
         for call in self._calls:
             call.abort(self.ending)
+        for guard in self._guards:
+            if not guard.expired():
+                guard.reschedule(0)
 
     @contextlib.contextmanager
     def holding(self, call: Call, presenter: Presenter) -> Iterator[None]:
@@ -83,8 +88,6 @@ class RunningJob:
         message = f"The request was still running after {seconds:g} s."
         hint = "Ask for fewer tokens, or raise REQUEST_TIMEOUT."
         self.end(WorkerError(Code.REQUEST_TIMEOUT, message, hint, Blame.REQUEST))
-        if self._guard:
-            self._guard.reschedule(0)
 
     def _count(self, presenter: Presenter) -> None:
         if usage := presenter.usage:

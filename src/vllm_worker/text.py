@@ -1,6 +1,12 @@
 """Reading text files the same way, whichever editor or shell saved them."""
 
 import json
+import re
+from typing import Any
+
+_STRING = r'("(?:[^"\\]|\\.)*+"?)'
+_COMMENT = re.compile(rf"{_STRING}|(?://|#)[^\n]*")
+_TRAILING_COMMA = re.compile(rf"{_STRING}|,(?=\s*+[}}\]])")
 
 
 def decode_text(data: bytes) -> str:
@@ -19,3 +25,17 @@ def decode_text(data: bytes) -> str:
     # Ctrl-Z is the end-of-file mark that some Windows tools still append.
     text = text.lstrip("\ufeff").removesuffix("\x1a")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def parse_loose_json(data: bytes) -> Any:
+    """JSON in any of its encodings, with the trailing commas and comments that editing leaves."""
+    try:
+        return json.loads(data)
+    except json.JSONDecodeError as error:
+        text = decode_text(data)
+        for slip in (_COMMENT, _TRAILING_COMMA):
+            text = slip.sub(lambda match: match[1] or "", text)
+        try:
+            return json.loads(text)
+        except json.JSONDecodeError:
+            raise error from None

@@ -7,10 +7,13 @@ import time
 from collections.abc import AsyncGenerator, Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from vllm_worker.adapter_pool import AdapterPool
+from vllm_worker.codes import Code
 from vllm_worker.engine import health
 from vllm_worker.engine.call import JSON_HEADERS, Call, Headers
 from vllm_worker.errors import WorkerError
 from vllm_worker.jobs import JobContext, Output, Presenter
+from vllm_worker.jobs.refusals import quote
 from vllm_worker.running_job import RunningJob
 from vllm_worker.settings import Settings
 
@@ -32,7 +35,9 @@ class Worker:
         context: JobContext,
         description: Mapping[str, Any],
         lost_node: Callable[[], WorkerError | None] = lambda: None,
+        adapters: AdapterPool | None = None,
     ) -> None:
+        self._adapters = adapters
         self.settings = settings
         self.context = context
         self.fault: WorkerError | None = None
@@ -58,7 +63,10 @@ class Worker:
         if ended := self.fault or job.ending:
             raise ended
         job.route = job.route or presenter.request.route
+        release = await self._adapter_for(job, presenter.request.model)
         call = Call(self._engine.app, presenter.request, presenter, headers)
+        if release:
+            call.task.add_done_callback(lambda _: release())
         self._calls.add(call)
         try:
             with job.holding(call, presenter):
@@ -83,6 +91,25 @@ class Worker:
             raise self._engine_fault() or reported from None
         finally:
             self._calls.discard(call)
+
+    async def _adapter_for(self, job: RunningJob, name: str | None) -> Callable[[], None] | None:
+        context = self.context
+        if not (self._adapters and name) or name in (context.served_model, *context.other_models):
+            return None
+        if self._engine.adapters.is_the_owners(name):
+            return None
+        try:
+            release = await job.guarded(self._adapters.acquire(name))
+        except WorkerError as error:
+            raise self._engine_fault() or error from None
+        if release is None:
+            message = f"{quote(name)} is neither a served model nor an adapter in LORA_SOURCES."
+            hint = f'Check the name, or leave "model" out for {context.served_model}.'
+            raise WorkerError(Code.UNKNOWN_MODEL, message, hint)
+        if ended := self.fault or job.ending:
+            release()
+            raise ended
+        return release
 
     def lose_engine(self, fault: WorkerError) -> None:
         if self.fault:

@@ -15,11 +15,6 @@ TEXT = b'data: {"choices":[{"index":0,"text":"a"}]}\n\n'
 
 
 @pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
-@pytest.fixture
 def post(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("vllm_worker"), "propagate", True)
     caplog.set_level(logging.INFO, "vllm_worker")

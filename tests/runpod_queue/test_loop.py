@@ -20,11 +20,6 @@ pytestmark = pytest.mark.anyio
 FOREVER = {"outputs": [1] * 10_000, "pause": 0.01}
 
 
-@pytest.fixture
-def anyio_backend() -> str:
-    return "asyncio"
-
-
 class Rig:
     def __init__(self) -> None:
         self.endpoint = LocalEndpoint()

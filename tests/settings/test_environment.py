@@ -39,6 +39,11 @@ def test_an_unset_model_is_a_small_one_locally_and_an_error_on_the_platform(fact
         ("https://huggingface.co/Org/Name/blob/main/config.json", "Org/Name", None),
         ("https://huggingface.co/Org/Name:abc123", "Org/Name", "abc123"),
         ("hf://Org/Name@abc123", "Org/Name", "abc123"),
+        ("https://huggingface.co/Org/Name/tree/v2/runs/final", "Org/Name/runs/final", "v2"),
+        ("Org/Name@v2", "Org/Name", "v2"),
+        ("Org/Name:main", "Org/Name", None),
+        ("hosted_vllm/Org/Name", "Org/Name", None),
+        ("Org\\Name", "Org/Name", None),
     ],
 )
 def test_the_served_name_is_the_model_as_typed_or_a_urls_id(load, typed, model, revision):
@@ -49,7 +54,6 @@ def test_the_served_name_is_the_model_as_typed_or_a_urls_id(load, typed, model, 
 
 def test_a_url_is_never_read_as_another_model(refusal):
     assert "not a model's page" in refusal(MODEL_NAME="https://huggingface.co/datasets/a/b")
-    assert "folder inside" in refusal(MODEL_NAME="https://huggingface.co/a/b/tree/main/fp8")
     assert "MODEL_REVISION" in refusal(MODEL_NAME="hf.co/a/b/tree/v1", MODEL_REVISION="v2")
 
 

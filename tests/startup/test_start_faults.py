@@ -70,12 +70,12 @@ def test_a_start_past_its_deadline_exits_and_takes_no_job():
 @pytest.mark.engine
 def test_each_repair_is_noticed_until_the_same_process_serves(tmp_path):
     folder = tmp_path / "model"
-    model = linked_model(folder, without=["model.safetensors"], intermediate_size=4096)
+    model = linked_model(folder, without=["model.safetensors"], hidden_act="act4096")
     with Endpoint(MODEL_NAME=model, STARTUP_FAULT_IDLE_TIMEOUT="600") as endpoint:
         assert error_of(endpoint.runsync(GREEDY))["code"] == "model_incomplete"
 
-        # Only the engine's own process can find that the weights do not match this config.
-        linked_model(folder, intermediate_size=4096)
+        # Only the engine's own process can find that it has no such function.
+        linked_model(folder, hidden_act="act4096")
         error = error_of(endpoint.runsync(GREEDY, timeout=300))
         assert error["code"] == "engine_start_failed"
         assert "4096" in error["message"]

@@ -77,7 +77,7 @@ SOUND = {
 FAULTY = {
     "config.json is missing": without(PLAIN, "config.json"),
     "config.json is not valid JSON": PLAIN | {"config.json": b'{"a": '},
-    "generation_config.json is empty": PLAIN | {"generation_config.json": b""},
+    "tokenizer_config.json is empty": PLAIN | {"tokenizer_config.json": b""},
     "tokenizer.json is missing": NO_VOCABULARY,
     "merges.txt is missing": NO_VOCABULARY | {"vocab.json": b"{}"},
     "chat_template.jinja is a Git LFS pointer": PLAIN | {"chat_template.jinja": LFS_POINTER},

@@ -9,18 +9,19 @@ from typing import Any
 
 from vllm_worker import environment
 from vllm_worker.disk import format_size, nearest_existing
+from vllm_worker.engine.device import find_device
 from vllm_worker.errors import WorkerError
 from vllm_worker.facts import load_facts
 from vllm_worker.logs import mask_secrets
 from vllm_worker.settings import load_settings
-from vllm_worker.startup.model_files import open_store, wanted_by
+from vllm_worker.startup.model_files import open_store
+from vllm_worker.startup.model_plans import Planned, check_it_can_run, plan_models
 from vllm_worker.store import Places, Store
 from vllm_worker.store.cache.places import Cache
 from vllm_worker.store.cache.snapshots import PLATFORM_LABEL, CachedRepo
 from vllm_worker.store.plan import Plan
 from vllm_worker.store.planning import with_promises
 from vllm_worker.store.verdict import plan_error, warnings_of
-from vllm_worker.store.wanted import Wanted
 
 _FORMAT_VERSION = 1
 Report = dict[str, Any]
@@ -42,6 +43,7 @@ def main(argv: list[str]) -> int:
 
 def _examine(environ: dict[str, str]) -> Report:
     report: Report = {"format_version": _FORMAT_VERSION, "ok": False, "caches": [], "models": []}
+    report["warnings"] = []
     try:
         facts = load_facts()
         settings = load_settings(environ, facts)
@@ -52,8 +54,17 @@ def _examine(environ: dict[str, str]) -> Report:
     if store.places.platform_store:
         caches.append(Cache(PLATFORM_LABEL, store.places.platform_store))
     report["caches"] = [_cache(store.places, cache) for cache in caches]
-    report["models"] = [m for item in wanted_by(settings, facts) for m in _models(store, item)]
-    return {**report, "ok": not any(model["error"] for model in report["models"]), "error": None}
+    report["warnings"] = list(settings.warnings)
+    try:
+        planned = plan_models(store, settings, facts)
+        report["models"] = [model for item in planned for model in _models(store, item)]
+        if any(model["error"] for model in report["models"]):
+            return {**report, "error": None}
+        plans = {p.wanted.key: with_promises(p.plan) for p in planned if isinstance(p.plan, Plan)}
+        check_it_can_run(settings, facts, plans, find_device(settings.variables).gpus)
+    except WorkerError as error:
+        return {**report, "error": error.to_dict()}
+    return {**report, "ok": True, "error": None}
 
 
 def _cache(places: Places, cache: Cache) -> Report:
@@ -68,9 +79,11 @@ def _cache(places: Places, cache: Cache) -> Report:
     }
 
 
-def _models(store: Store, wanted: Wanted) -> list[Report]:
+def _models(store: Store, planned: Planned) -> list[Report]:
+    wanted, plan = planned.wanted, planned.plan
     try:
-        plan = store.plan(wanted.reference(), wanted.needs, wanted.origin_reference())
+        if isinstance(plan, WorkerError):
+            raise plan
         return [_model(store, each) for each in (plan, *store.plan_code(plan).values())]
     except WorkerError as error:
         return [_entry(wanted.needs.role, wanted.name, error)]
@@ -134,8 +147,9 @@ def _lines(report: Report) -> Iterator[str]:
         elif model["download_bytes"]:
             size = format_size(model["download_bytes"])
             yield f"A worker would fetch {size}. Fix: none needed; `vllm-worker fetch` does it now."
-        else:
-            yield "Ready to start."
+    yield from (f"warning: {warning}" for warning in report["warnings"])
+    if report["ok"] and not any(model["download_bytes"] for model in report["models"]):
+        yield "Ready to start."
     if report["error"]:
         yield from _error_lines(report["error"])
 

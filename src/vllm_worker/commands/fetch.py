@@ -77,19 +77,32 @@ def main(argv: list[str]) -> int:
 def _fill_cache(model: str | None, *, bake: bool) -> None:
     # Filling a plain folder needs neither the settings nor vLLM, so only this imports them.
     from vllm_worker.facts import load_facts
-    from vllm_worker.settings import load_settings
-    from vllm_worker.startup.model_files import fetch_models, open_store, places_for, wanted_by
+    from vllm_worker.settings import Settings, load_settings
+    from vllm_worker.startup.model_files import fetch_models, open_store, places_for
+    from vllm_worker.startup.model_plans import plan_models
 
     facts = load_facts()
     settings = load_settings(
         {**environment.read(), **({"MODEL_NAME": model} if model else {})}, facts
     )
     places = places_for(settings, bake=bake).for_filling()
-    wanted = wanted_by(settings, facts)
-    if not any(item.key == "model" for item in wanted):
-        logger.warning("Not fetching %s: vLLM reads it from there itself.", settings.model)
+    has_volume = (
+        not places.targets[0].root.is_relative_to(places.local_dir) and len(places.targets) == 1
+    )
+    # The image sets the default, with or without a volume.
+    if settings.base_path != Settings.model_fields["base_path"].default and not has_volume:
+        state = "cannot be written" if settings.base_path.is_dir() else "does not exist"
+        raise WorkerError(
+            Code.DISK_UNWRITABLE,
+            f"BASE_PATH is {settings.base_path}, which {state}, so nothing was fetched.",
+            "Mount the volume there, or unset BASE_PATH to fill local disk.",
+            Blame.DEPLOYMENT,
+        )
     store = open_store(settings, places)
-    for prepared in fetch_models(store, wanted).values():
+    planned = plan_models(store, settings, facts)
+    if not any(item.wanted.key == "model" for item in planned):
+        logger.warning("Not fetching %s: vLLM reads it from there itself.", settings.model)
+    for prepared in fetch_models(store, planned).values():
         if not bake:
             # Under Ray, the other nodes run no worker that would make the engine's folder.
             store.present(prepared)
@@ -147,7 +160,7 @@ def _fill_folder(arguments: argparse.Namespace) -> Path:
     if isinstance(remote, Folder):
         raise _invalid(f"{uri} is a folder already.", "Give a Hub id, or an s3:// or tos:// URI.")
     name = arguments.model_name or variable("DOWNLOADER_MODEL_NAME")
-    name = name or (remote.repo_id if isinstance(remote, HubRepo) else remote.last_segment)
+    name = name or (str(remote) if isinstance(remote, HubRepo) else remote.last_segment)
     if not is_safe_name(name := name.rstrip("/")):
         raise _invalid(f"{name!r} is no folder name.", "Give --model-name a relative path.")
     folder = Path(arguments.local_dir or variable("DOWNLOADER_LOCAL_DIR") or _AIBRIX_DIR, name)

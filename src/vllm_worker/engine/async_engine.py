@@ -7,8 +7,9 @@ import io
 import logging
 import threading
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -26,6 +27,7 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 
 from vllm_worker.codes import Code
 from vllm_worker.engine import child_faults
+from vllm_worker.engine.adapters import EngineAdapters
 from vllm_worker.engine.faults import explain_start_failure, root_cause
 from vllm_worker.engine.patches.forking import forking_the_engine
 from vllm_worker.engine.patches.inspection import (
@@ -83,7 +85,8 @@ def parse_arguments(argv: Sequence[str]) -> Namespace:
 class Engine:
     """One AsyncLLMEngine behind vLLM's app. Start it on the loop that will run the jobs."""
 
-    def __init__(self, *, guards_media: bool = True) -> None:
+    def __init__(self, *, guards_media: bool = True, own_adapters: Mapping[str, Path] = {}) -> None:
+        self._own_adapters = own_adapters
         self.app: Any = None
         self.processes = NewProcesses()
         self._guards_media = guards_media
@@ -153,6 +156,9 @@ class Engine:
         init_app_state = importlib.import_module(_APP_STATE).init_app_state
         await init_app_state(self._llm, self.app.state, args, tasks)
         await self._lifespan.enter_async_context(self.app.router.lifespan_context(self.app))
+        self.adapters = EngineAdapters(self._llm, self.app.state.openai_serving_models)
+        for name, path in self._own_adapters.items():
+            await self.adapters.load(name, path)
         if self._guards_media:
             from vllm_worker.engine.patches.media_guard import install_media_guard
 

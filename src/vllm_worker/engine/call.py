@@ -66,7 +66,7 @@ class Call:
             "server": ("localhost", 80),
             "client": ("127.0.0.1", 0),
         }
-        task = asyncio.create_task(self._run(app, scope))
+        task = self.task = asyncio.create_task(self._run(app, scope))
         _running.add(task)
         task.add_done_callback(_running.discard)
 

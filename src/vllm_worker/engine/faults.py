@@ -26,6 +26,12 @@ _TO_INSTALL = re.compile(r"pip install (?:-U )?['\"]?([A-Za-z][\w-]*(?:\[\w+\])?
 
 _KNOWN = (
     (
+        r"modules of the adapter|add_lora method failed|While loading .{0,300} expected target",
+        Code.ADAPTER_UNUSABLE,
+        "Serve the adapter on the model that it was trained on, or merge it into that.",
+        Blame.DEPLOYMENT,
+    ),
+    (
         r"Insufficient space in /dev/shm|shared memory segment|unable to .{0,30}shared memory",
         Code.HOST_FAULT,
         "Give the container more shared memory (--shm-size or --ipc=host). With one GPU, "

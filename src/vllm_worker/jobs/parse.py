@@ -143,6 +143,7 @@ def _request(
         query=target.query,
         route=target.route,
         body=b"" if body is None else limits.encode_body(body),
+        model=model if isinstance(model := (body or {}).get("model"), str) else None,
         native=native,
         prompts=prompts,
         choices_per_prompt=choices_per_prompt,

@@ -34,6 +34,7 @@ class JobContext:
     allowed_routes: tuple[str, ...] = ()
     has_chat_template: bool = True
     other_models: tuple[str, ...] = ()  # further served names and LoRA adapters
+    has_adapters: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +44,7 @@ class Request:
     route: str  # the path's template: it holds nothing of the caller's, so it is safe to log
     query: str = ""
     body: bytes = field(default=b"", repr=False)
+    model: str | None = field(default=None, repr=False)
     native: bool = False
     prompts: int = 1
     choices_per_prompt: int = 1

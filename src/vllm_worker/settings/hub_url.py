@@ -1,5 +1,6 @@
 """A Hub page's address, pasted where its id was meant."""
 
+import os
 import re
 from urllib.parse import unquote
 
@@ -14,20 +15,28 @@ _PAGE = re.compile(
     r"|/(?P<view>tree|blob|resolve|commits?)/(?P<revision>refs/pr/\d+|[^/]+)(?P<rest>/.+)?"
     r"|(?P<talk>/discussions(?:/\d+)?))?"
 )
+# A Hub id as other tools have it typed: LiteLLM's prefix, Windows' slash, a revision at its end.
+_AS_ELSEWHERE = re.compile(
+    r"(?:hosted_vllm/)?(?P<org>\w[\w.-]*)[/\\](?P<name>\w[\w.-]*)"
+    r"(?:@(?P<at>[\w./-]+)|:(?P<commit>main|[0-9a-f]{40}))?"
+)
 
 
 def split_hub_url(reference: str) -> tuple[str, str | None]:
     """The repo id, and the revision if the URL names one other than main.
 
-    Anything that is not a Hub URL comes back as it is.
+    A folder in the repo follows the id. What names no Hub repo comes back as it is.
     """
     url = _HUB_URL.match(reference)
     if not url:
-        return reference, None
+        typed = None if os.path.exists(reference) else _AS_ELSEWHERE.fullmatch(reference)
+        if not typed:
+            return reference, None
+        revision = typed["at"] or typed["commit"]
+        return f"{typed['org']}/{typed['name']}", None if revision == "main" else revision
     page = _PAGE.fullmatch(url["path"].strip("/").removesuffix(".git"))
     if not page or page["repo"].startswith(("datasets/", "spaces/", "collections/")):
         raise BadValue("is not a model's page on the Hub; give its id, as in org/name")
-    if page["view"] == "tree" and page["rest"]:
-        raise BadValue("points at a folder inside a repo; download it and give its path")
+    folder = unquote(page["rest"] or "") if page["view"] == "tree" else ""
     revision = unquote(page["pin"] or page["revision"] or "main")
-    return page["repo"], None if revision == "main" else revision
+    return page["repo"] + folder, None if revision == "main" else revision

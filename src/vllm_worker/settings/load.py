@@ -18,6 +18,7 @@ from vllm_worker.settings.chat_template import load_chat_template
 from vllm_worker.settings.draft import Draft, describe_fault
 from vllm_worker.settings.hub_url import split_hub_url
 from vllm_worker.settings.model import OWN_VARIABLES, Settings
+from vllm_worker.settings.paths import follow_pod_paths, lora_source
 from vllm_worker.settings.values import TEXT, BadValue, convert
 from vllm_worker.variable_text import (
     is_blank,
@@ -47,6 +48,11 @@ def load_settings(environ: Mapping[str, str], facts: Facts) -> Settings:
     legacy.warn_of_ignored(draft, given)
     _warn_of_unread(draft, given)
     _settle_model(draft, on_platform)
+    follow_pod_paths(draft, own, own.get("base_path") or Settings.model_fields["base_path"].default)
+    if "lora_sources" in own:
+        if draft.flags.get(FlagName.NNODES, 1) > 1:
+            draft.faults.append("LORA_SOURCES works on one node only; use LORA_MODULES.")
+        draft.put(FlagName.ENABLE_LORA, True, draft.sources["lora_sources"])
     _check_flags(draft)
     if draft.faults:
         raise _invalid(draft.faults)
@@ -178,6 +184,10 @@ def _refine_own(field: str, value: Any) -> Any:
             raise BadValue("must be a folder, s3://bucket/prefix or tos://bucket/prefix")
     if field == "model_origin":
         return _repo_on_main(value, "MODEL_REVISION")
+    if field == "lora_sources":
+        return list(map(lora_source, value))
+    if field == "lora_base_model":
+        return _repo_on_main(value, "revision in adapter_config.json")
     if field == "allowed_routes":
         return ["/" + route.lstrip("/") for route in value]
     if field == "api_key":

@@ -67,6 +67,25 @@ class Settings(BaseModel):
         Variable("MODEL_REFRESH", _SWITCH, "At start, follow a cached branch that has moved."),
     ] = False
 
+    lora_sources: Annotated[
+        tuple[str, ...],
+        Variable(
+            "LORA_SOURCES",
+            _LIST,
+            "Folders, Hub patterns such as `acme/*`, and bucket prefixes in which a job's `model` "
+            "is [looked up](adapters.md).",
+        ),
+    ] = ()
+    lora_base_model: Annotated[
+        str | None,
+        Variable(
+            "LORA_BASE_MODEL",
+            TEXT,
+            "The model under an adapter that `MODEL_NAME` names.",
+            default="the one in the adapter's config",
+        ),
+    ] = None
+
     handler_file: Annotated[
         str | None,
         Variable(

@@ -1,6 +1,13 @@
 """What a model needs of the GPUs, from its config and the sizes of its files. No I/O."""
 
+from vllm_worker.sizing.bounds import check_bounds
 from vllm_worker.sizing.fit import Weights, check_fit
 from vllm_worker.sizing.parallel import default_tensor_parallel, tensor_parallel_size
 
-__all__ = ["Weights", "check_fit", "default_tensor_parallel", "tensor_parallel_size"]
+__all__ = [
+    "Weights",
+    "check_bounds",
+    "check_fit",
+    "default_tensor_parallel",
+    "tensor_parallel_size",
+]

@@ -2,21 +2,25 @@
 
 import hashlib
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from vllm_worker.engine.device import Gpu
-from vllm_worker.engine.packages import check_quantization_plugins
-from vllm_worker.environment import is_switched_on
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.facts import Facts
 from vllm_worker.flag_names import FlagName
 from vllm_worker.settings import Settings
-from vllm_worker.sizing import Weights, check_fit
-from vllm_worker.sizing.config import quantization
 from vllm_worker.startup.library_environment import prepare_for_store
+from vllm_worker.startup.model_plans import (
+    OWN_ADAPTER,
+    Planned,
+    check_it_can_run,
+    lora_flags,
+    plan_models,
+    uses_modelscope,
+)
 from vllm_worker.store import (
     Access,
     Folder,
@@ -28,11 +32,10 @@ from vllm_worker.store import (
 )
 from vllm_worker.store.arrival import EarlyView
 from vllm_worker.store.download.opening import open_source
-from vllm_worker.store.measure import float32_share, weight_sizes
 from vllm_worker.store.plan import Prepared
 from vllm_worker.store.reference import COMMIT
 from vllm_worker.store.verify.check import is_multimodal
-from vllm_worker.store.wanted import Wanted, left_to_vllm, wanted_models
+from vllm_worker.store.wanted import left_to_vllm
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +46,7 @@ _CHAT_WITHOUT_TEMPLATE = ("DeepseekV32", "DeepseekV4", "GptOss", "Grok")
 @dataclass(frozen=True)
 class Models:
     flags: dict[str, Any]  # overrides for Settings.flags; None drops a flag
+    own_adapter: Path | None  # what MODEL_NAME names, if that is an adapter
     config: dict[str, Any]
     weight_files: list[Path]
     identity: str
@@ -79,26 +83,17 @@ def open_store(
     )
 
 
-def wanted_by(settings: Settings, facts: Facts) -> list[Wanted]:
-    modelscope = _uses_modelscope(settings)
-    return wanted_models(settings.model, settings.model_origin, settings.flags, facts, modelscope)
+def fetch_models(store: Store, planned: list[Planned]) -> dict[str, Prepared]:
+    return {key: store.complete(ready) for key, ready in _prepare_all(store, planned).items()}
 
 
-def _uses_modelscope(settings: Settings) -> bool:
-    return is_switched_on(settings.variables, "VLLM_USE_MODELSCOPE")
-
-
-def fetch_models(store: Store, wanted: list[Wanted]) -> dict[str, Prepared]:
-    return {key: store.complete(ready) for key, ready in _prepare_all(store, wanted).items()}
-
-
-def _prepare_all(store: Store, wanted: list[Wanted]) -> dict[str, Prepared]:
+def _prepare_all(store: Store, planned: list[Planned]) -> dict[str, Prepared]:
     prepared, errors = {}, []
-    for item in wanted:
+    for item in planned:
         try:
-            prepared[item.key] = store.prepare(
-                item.reference(), item.needs, item.origin_reference()
-            )
+            if isinstance(item.plan, WorkerError):
+                raise item.plan
+            prepared[item.wanted.key] = store.prepare(item.plan)
         except WorkerError as error:
             errors.append(error)
     if errors:
@@ -125,28 +120,33 @@ def resolve_models(
     model's own weights are to come, if the engine can start without them.
     """
     store = open_store(settings, on_pace=on_pace)
-    prepared = _prepare_all(store, wanted_by(settings, facts))
-    _check_it_can_run(settings.flags, facts, prepared, gpus)
+    prepared = _prepare_all(store, plan_models(store, settings, facts))
+    check_it_can_run(settings, facts, {key: item.plan for key, item in prepared.items()}, gpus)
     if any(item.plan.missing for item in prepared.values()):
         on_download()
     resolved = {k: store.present(store.complete(p)) for k, p in prepared.items() if k != "model"}
     if "model" not in prepared:
-        return _models(settings, resolved)
+        return _models(settings, facts, resolved)
 
     def with_model(model: Resolved) -> Models:
-        return _models(settings, {"model": model, **resolved})
+        return _models(settings, facts, {"model": model, **resolved})
 
     early = EarlyView(store, lambda model: on_arriving(with_model(model))) if on_arriving else None
     return with_model(store.present(store.complete(prepared["model"], early)))
 
 
-def _models(settings: Settings, resolved: dict[str, Resolved]) -> Models:
+def _models(settings: Settings, facts: Facts, resolved: dict[str, Resolved]) -> Models:
     described = resolved.get("hf_config_path") or resolved.get("model")
     config = described.config if described else {}
     identities = [settings.model if "model" not in resolved else ""]
     identities += [f"{key}={item.identity}" for key, item in resolved.items()]
+    adapters = [item.config for item in resolved.values() if item.report["role"] == "adapter"]
+    lora = lora_flags(settings, facts, adapters)
+    if FlagName.MAX_LORA_RANK in lora:
+        logger.info("MAX_LORA_RANK is %d, for the adapters", lora[FlagName.MAX_LORA_RANK])
     return Models(
-        flags=_engine_flags(settings, resolved),
+        flags=_engine_flags(settings, resolved) | lora,
+        own_adapter=resolved[OWN_ADAPTER].path if OWN_ADAPTER in resolved else None,
         config=config,
         weight_files=[path for item in resolved.values() for path in item.weight_files],
         identity=hashlib.sha256("\n".join(identities).encode()).hexdigest()[:32],
@@ -158,25 +158,6 @@ def _models(settings: Settings, resolved: dict[str, Resolved]) -> Models:
     )
 
 
-def _check_it_can_run(
-    flags: Mapping[str, Any], facts: Facts, prepared: dict[str, Prepared], gpus: Sequence[Gpu]
-) -> None:
-    methods = [quantization(p.plan.findings.config).get("quant_method") for p in prepared.values()]
-    methods += [flags.get(FlagName.QUANTIZATION), flags.get(FlagName.LOAD_FORMAT)]
-    check_quantization_plugins(methods, facts)
-    if "model" not in prepared:
-        return
-    plan = prepared["model"].plan
-    config = prepared.get("hf_config_path", prepared["model"]).plan.findings.config
-    share = flags.get(
-        FlagName.GPU_MEMORY_UTILIZATION, facts.flags[FlagName.GPU_MEMORY_UTILIZATION].default
-    )
-    if not share or flags.get(FlagName.KV_CACHE_MEMORY_BYTES):  # vLLM then takes what it needs
-        share = 1
-    weights = Weights(sum(weight_sizes(plan).values()), lambda: float32_share(plan))
-    check_fit(weights, config, flags, [gpu.total_bytes for gpu in gpus], share)
-
-
 def _engine_flags(settings: Settings, resolved: dict[str, Resolved]) -> dict[str, Any]:
     paths = {key: str(item.path) for key, item in resolved.items()}
     flags: dict[str, Any] = {"model": settings.model}
@@ -184,9 +165,12 @@ def _engine_flags(settings: Settings, resolved: dict[str, Resolved]) -> dict[str
         flags |= dict.fromkeys((FlagName.REVISION, FlagName.CODE_REVISION, FlagName.DOWNLOAD_DIR))
         tokenizer = settings.flags.get(FlagName.TOKENIZER)
         load_format = str(settings.flags.get(FlagName.LOAD_FORMAT))
-        if not tokenizer or not left_to_vllm(tokenizer, load_format, _uses_modelscope(settings)):
+        if not tokenizer or not left_to_vllm(tokenizer, load_format, uses_modelscope(settings)):
             flags |= dict.fromkeys((FlagName.TOKENIZER, FlagName.TOKENIZER_REVISION))
     flags |= {key: paths[key] for key in ("model", "tokenizer", "hf_config_path") if key in paths}
+    tokenizer_files = resolved.get("tokenizer") or resolved.get("model")
+    if tokenizer_files and tokenizer_files.needs_mistral_tokenizer:
+        flags[FlagName.TOKENIZER_MODE] = settings.flags.get(FlagName.TOKENIZER_MODE, "mistral")
     if adapters := settings.flags.get(FlagName.LORA_MODULES):
         flags[FlagName.LORA_MODULES] = [
             {**adapter, "path": paths[f"lora:{index}"]} for index, adapter in enumerate(adapters)

@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 HOST_PAUSES = (1.0, 4.0)
 # Neither a cache nor an early start can cause these, so trying without would only cost time.
 _NO_SHORTCUTS_FAULT = {
+    Code.ADAPTER_UNUSABLE,
     Code.MAX_MODEL_LEN_TOO_LARGE,
     Code.INVALID_SETTINGS,
     Code.UNSUPPORTED_ARCHITECTURE,

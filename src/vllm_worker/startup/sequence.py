@@ -3,9 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
 
-from vllm_worker import __version__
 from vllm_worker.codes import Code
 from vllm_worker.engine.defaults import graphs_for
 from vllm_worker.engine.device import find_device
@@ -15,22 +13,19 @@ from vllm_worker.engine.versions import is_tested
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.facts import Facts
 from vllm_worker.flag_names import FlagName
-from vllm_worker.jobs import JobContext
 from vllm_worker.processes import NewProcesses
 from vllm_worker.settings import Settings, to_argv
+from vllm_worker.startup.assembly import assemble_worker
 from vllm_worker.startup.cache_choice import choose_cache
 from vllm_worker.startup.cluster import Cluster
 from vllm_worker.startup.engine_flags import engine_flags
-from vllm_worker.startup.files import FilePreparation, Files
+from vllm_worker.startup.files import FilePreparation
 from vllm_worker.startup.fitness import FitnessCheck
 from vllm_worker.startup.library_environment import prepare_for_engine, prepare_for_store
 from vllm_worker.startup.model_files import places_for, warn_if_moved
 from vllm_worker.startup.phases import Phases
 from vllm_worker.startup.recovery import Launch, Recovery
 from vllm_worker.worker import Worker
-
-if TYPE_CHECKING:
-    from vllm_worker.engine.async_engine import Engine
 
 logger = logging.getLogger(__name__)
 
@@ -107,7 +102,11 @@ class Sequence:
         )
         flags = self._recovery.flags_for(launch)
         argv = to_argv(flags | graphs_for(flags, settings.flags), facts)
-        engine = Engine(guards_media=not settings.allow_private_media_urls)
+        names, own = settings.flags[FlagName.SERVED_MODEL_NAME], files.models.own_adapter
+        engine = Engine(
+            guards_media=not settings.allow_private_media_urls,
+            own_adapters=dict.fromkeys(names, own) if own else {},
+        )
         view = None if files.is_whole else str(flags[FlagName.MODEL])
         try:
             expect_weights(view, preparation.downloader)
@@ -124,39 +123,7 @@ class Sequence:
 
         _in_background(lambda: cache.publish(files.models.identity, files.cache_listing))
         _in_background(lambda: warn_if_moved(files.models, settings))
-        return self._worker(settings, facts, files, engine, cluster)
-
-    def _worker(
-        self, settings: Settings, facts: Facts, files: Files, engine: "Engine", cluster: Cluster
-    ) -> Worker:
-        served, *aliases = settings.flags[FlagName.SERVED_MODEL_NAME]
-        description = {
-            "version": __version__,
-            "vllm_version": facts.vllm_version,
-            "model": served,
-            "context_length": engine.context_length,
-            "files": files.models.report,
-        }
-
-        async def status() -> dict[str, Any]:
-            timing = {"seconds": round(self._phases.total, 2), "phases": self._phases.seconds}
-            return worker.status() | {"startup": timing | {"cache": files.cache_state}}
-
-        engine.app.add_api_route("/worker/status", status, response_model=None)
-        adapters = [adapter["name"] for adapter in settings.flags.get(FlagName.LORA_MODULES, ())]
-        context = JobContext(
-            served_model=served,
-            other_models=(*aliases, *adapters),
-            routes=engine.routes,
-            facts=facts,
-            native_stream_format=settings.native_stream_format,
-            raw_openai_output=settings.raw_openai_output,
-            allowed_routes=settings.allowed_routes,
-            has_chat_template=files.models.has_chat_template,
-        )
-        worker = Worker(settings, engine, context, description, cluster.lost_node)
-        cluster.on_node_lost(worker.lose_engine)
-        return worker
+        return assemble_worker(settings, facts, flags, files, engine, cluster, phases)
 
 
 def _can_start_early(settings: Settings, facts: Facts) -> bool:

@@ -27,6 +27,7 @@ class Needs:
     transformers_backend: bool = False
     code_repo: str | None = None  # where the model's own code comes from, if not from beside it
     code_revision: str | None = None
+    base_config: Mapping[str, Any] = field(default_factory=dict)  # of an adapter's model
     modules: tuple[str, ...] = ()  # the Python files wanted of a repo in the role "code"
     # What is built into the installed libraries. Empty where that is not known.
     architectures: frozenset[str] = frozenset()
@@ -53,7 +54,9 @@ class Findings:
     used: set[str] = field(default_factory=set)  # the files that make the model what it is
     weights: list[str] = field(default_factory=list)
     weight_format: str | None = None
-    hidden: set[str] = field(default_factory=set)  # weights that the engine must not pick up
+    hidden: set[str] = field(default_factory=set)  # files that the engine must not pick up
+    rewritten: dict[str, bytes] = field(default_factory=dict)  # repairs, made in the view
+    needs_mistral_tokenizer: bool = False  # which vLLM would not see from these files alone
     config: dict[str, Any] = field(default_factory=dict)
     has_chat_template: bool = False
     built_in_instead: set[str] = field(default_factory=set)  # configs whose auto_map is dropped

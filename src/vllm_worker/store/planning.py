@@ -1,13 +1,16 @@
 """Makes a Plan from the disks and, where they fall short, the source. Writes nothing."""
 
+import contextlib
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import WorkerError
 from vllm_worker.store.cache.places import Places
 from vllm_worker.store.cache.snapshots import CachedRepo
 from vllm_worker.store.download.opening import open_source
+from vllm_worker.store.download.retries import retrying
 from vllm_worker.store.download.selection import follow_index, only_gguf, select_files
 from vllm_worker.store.download.source import Access, Source, matches
 from vllm_worker.store.listing import Listing, RemoteFile
@@ -18,6 +21,9 @@ from vllm_worker.store.verify.check import check_files
 from vllm_worker.store.verify.fileset import Copy, FileSet, scan
 from vllm_worker.store.verify.origin import check_same_weights
 from vllm_worker.store.verify.weights import is_weight
+from vllm_worker.text import parse_loose_json
+
+_LARGEST_CONFIG_BYTES = 2**25
 
 
 def plan_from_disk(
@@ -153,3 +159,16 @@ def _refuse_to_mix(plan: Plan) -> None:
 
 def _not_weights(name: str) -> bool:
     return not is_weight(name) and not name.endswith(".index.json")
+
+
+def read_config(plan: Plan, name: str) -> dict[str, Any]:
+    """From disk, or else from the source, with nothing written. Empty if neither has it."""
+    if plan.files.path(name) or not (plan.source and plan.listing):
+        return plan.files.mapping(name)
+    source, commit, file = plan.source, plan.listing.commit, plan.listing.files.get(name)
+    if file is None or not 0 < file.size <= _LARGEST_CONFIG_BYTES:
+        return {}
+    data = retrying(lambda: b"".join(source.read(file, commit, 0, file.size)))
+    with contextlib.suppress(ValueError, TypeError, RecursionError):
+        return dict(parse_loose_json(data))
+    return {}

@@ -25,6 +25,7 @@ class Resolved:
     config: dict[str, Any]
     weight_files: list[Path]
     has_chat_template: bool
+    needs_mistral_tokenizer: bool
     report: dict[str, Any]
 
 
@@ -56,6 +57,7 @@ def present(prepared: Prepared, local_dir: Path, stand_ins: Mapping[str, bytes] 
         config=findings.config,
         weight_files=[links[name] for name in findings.weights if name in links],
         has_chat_template=findings.has_chat_template,
+        needs_mistral_tokenizer=findings.needs_mistral_tokenizer,
         report={
             "role": plan.needs.role,
             "name": str(plan.reference),
@@ -81,9 +83,9 @@ def _link(plan: Plan, view: Path, links: dict[str, Path], texts: dict[str, bytes
 
 def _edited_configs(plan: Plan) -> dict[str, bytes]:
     """Configs whose auto_map must not send transformers after missing files or to the network."""
-    findings, texts = plan.findings, {}
+    findings, texts = plan.findings, dict(plan.findings.rewritten)
     for name in CODE_CONFIGS if findings.built_in_instead or findings.foreign_code else ():
-        content = plan.files.mapping(name)
+        content = json.loads(texts[name]) if name in texts else plan.files.mapping(name)
         if "auto_map" not in content:
             continue
         if name in findings.built_in_instead:

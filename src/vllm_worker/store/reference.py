@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_worker.codes import Code
+from vllm_worker.disk import read_text
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.store.listing import is_safe_name
 
@@ -43,13 +44,20 @@ class Folder:
 class HubRepo:
     repo_id: str
     revision: str = DEFAULT_REVISION
+    subfolder: str = ""
 
     def __str__(self) -> str:
-        return self.repo_id
+        return f"{self.repo_id}/{self.subfolder}" if self.subfolder else self.repo_id
 
     @property
     def name(self) -> str:
-        return self.repo_id.replace("/", "--")
+        whole = self.repo_id.replace("/", "--")
+        return f"{whole}--{_segment_for(self.subfolder)}" if self.subfolder else whole
+
+
+def _segment_for(path: str, last: str = "") -> str:
+    readable = re.sub(r"[^\w.-]", "_", last or path.rpartition("/")[2], flags=re.ASCII)[:80]
+    return f"{readable}-{hashlib.sha256(path.encode()).hexdigest()[:8]}"
 
 
 @dataclass(frozen=True)
@@ -70,9 +78,7 @@ class Bucket:
     @property
     def name(self) -> str:
         """Has three parts, so that no Hub id can collide with it."""
-        readable = re.sub(r"[^\w.-]", "_", self.last_segment, flags=re.ASCII)[:80]
-        digest = hashlib.sha256(self.prefix.encode()).hexdigest()[:8]
-        return f"{self.scheme}--{self.bucket}--{readable}-{digest}"
+        return f"{self.scheme}--{self.bucket}--{_segment_for(self.prefix, self.last_segment)}"
 
 
 Remote = HubRepo | Bucket
@@ -85,16 +91,30 @@ def parse_reference(text: str, revision: str | None = None) -> Reference:
     scheme, separator, rest = text.partition("://")
     if separator and scheme.lower() in ("hf", "huggingface"):
         return _hub_repo(rest.strip("/"), revision)
+    if separator and scheme.lower() == "file":
+        return parse_reference(f"/{rest.lstrip('/')}")
     if separator:
         return _bucket(text, scheme.lower(), rest)
     path = Path(os.path.abspath(os.path.expanduser(text)))
     if text and os.path.isdir(path):
-        return Folder(path)
+        return Folder(_snapshot_in(path, revision or DEFAULT_REVISION))
     if text.lower().endswith(".gguf") or re.fullmatch(r"[\w.-]+/[\w.-]+:\w+", text):
         raise gguf_refusal(text)
     if _looks_like_path(text, path):
         raise _path_not_found(text, path)
-    return _hub_repo(text, revision)
+    return _hub_repo(text.rstrip("/"), revision)
+
+
+def _snapshot_in(path: Path, revision: str) -> Path:
+    """A repo's folder in a Hub cache stands for its snapshot."""
+    if not path.name.startswith("models--") or not is_safe_name(revision):
+        return path
+    commits = _entries(path / "snapshots")
+    named = (read_text(path / "refs" / revision) or revision).strip()
+    if named in commits:
+        return path / "snapshots" / named
+    is_clear = len(commits) == 1 and revision == DEFAULT_REVISION
+    return path / "snapshots" / commits[0] if is_clear else path
 
 
 def gguf_refusal(name: object) -> WorkerError:
@@ -111,7 +131,9 @@ def _invalid(message: str, hint: str) -> WorkerError:
 
 
 def _hub_repo(text: str, revision: str | None) -> HubRepo:
-    if not _HUB_ID.fullmatch(text) or "--" in text or ".." in text or len(text) > 193:
+    repo, subfolder = "/".join(text.split("/")[:2]), "/".join(text.split("/")[2:])
+    is_repo = _HUB_ID.fullmatch(repo) and "--" not in repo and ".." not in repo and len(repo) <= 193
+    if not is_repo or (text != repo and not is_safe_name(subfolder)):
         raise _invalid(
             f"{text!r} is neither a folder nor a Hub id.",
             "Give a Hub id such as org/name, an absolute path, or an s3:// or tos:// URI.",
@@ -119,7 +141,8 @@ def _hub_repo(text: str, revision: str | None) -> HubRepo:
     revision = revision or DEFAULT_REVISION
     if not is_safe_name(revision):
         raise _invalid(f"{revision!r} is not a revision.", "Give a branch, a tag or a commit.")
-    return HubRepo(text, revision.lower() if COMMIT.fullmatch(revision.lower()) else revision)
+    revision = revision.lower() if COMMIT.fullmatch(revision.lower()) else revision
+    return HubRepo(repo, revision, subfolder)
 
 
 def _bucket(text: str, scheme: str, rest: str) -> Bucket:
@@ -133,8 +156,11 @@ def _bucket(text: str, scheme: str, rest: str) -> Bucket:
 
 
 def _looks_like_path(text: str, path: Path) -> bool:
-    if text.startswith(("/", ".", "~")) or text.count("/") > 1 or text.endswith("/"):
+    first, _, rest = text.rstrip("/").partition("/")
+    if text.startswith(("/", ".", "~")) or (text.endswith("/") and not rest):
         return True
+    if "/" in rest:  # else a folder in a Hub repo
+        return os.path.isdir(first) or os.path.isdir(f"/{first}/{rest.partition('/')[0]}")
     # "models/lama" beside a folder "models/llama" is a typing slip, not a Hub id.
     return "/" in text and bool(_close_matches(path.name, _entries(path.parent)))
 

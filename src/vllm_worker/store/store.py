@@ -55,8 +55,8 @@ class Store:
             plans[repo] = self.plan(reference, needs)
         return plans
 
-    def prepare(self, reference: Reference, needs: Needs, origin: Remote | None = None) -> Prepared:
-        plan = self._fetch_small(self.plan(reference, needs, origin))
+    def prepare(self, plan: Plan) -> Prepared:
+        plan = self._fetch_small(plan)
         code = {repo: self._fetch_small(each) for repo, each in self.plan_code(plan).items()}
         for code_plan in code.values():
             self._record(code_plan)
@@ -82,7 +82,7 @@ class Store:
         return replace(prepared, plan=plan)
 
     def resolve(self, reference: Reference, needs: Needs, origin: Remote | None = None) -> Resolved:
-        return self.present(self.complete(self.prepare(reference, needs, origin)))
+        return self.present(self.complete(self.prepare(self.plan(reference, needs, origin))))
 
     def present(self, prepared: Prepared, stand_ins: Mapping[str, bytes] = {}) -> Resolved:
         return present(prepared, self.places.local_dir, stand_ins)

@@ -7,6 +7,7 @@ from vllm_worker.store.needs import describe_faults, faults_error
 from vllm_worker.store.plan import Plan
 from vllm_worker.store.reference import gguf_refusal
 from vllm_worker.store.verify.fileset import Copy
+from vllm_worker.store.verify.training_folders import nested_model
 
 
 def warnings_of(plan: Plan) -> list[str]:
@@ -42,6 +43,8 @@ def plan_error(plan: Plan) -> WorkerError | None:
         )
     hint = "The source itself is at fault: use another revision or repo, or upload the file."
     subject = f"{plan.reference} at {plan.commit} cannot be used"
+    if plan.listing and not plan.findings.weights and (nested := nested_model(plan.listing.files)):
+        hint = f"Did you mean {plan.reference}/{nested}?"
     if not plan.listing:
         hint = "Missing files are fetched once the other faults are mended."
     return faults_error(subject, faults, hint, Blame.DEPLOYMENT)
@@ -71,9 +74,8 @@ def _folder_subject(plan: Plan, own: Copy) -> str:
 
 def _folder_hint(plan: Plan, own: Copy) -> str:
     names, folder = own.names, own.folder
-    nested = sorted(name for name in names if name.endswith("/config.json"))
-    if nested and "config.json" not in names and not plan.findings.weights:
-        return f"Did you mean {(folder / nested[0]).parent}?"
+    if (nested := nested_model(names)) and not plan.findings.weights:
+        return f"Did you mean {folder / nested}?"
     if any("Git LFS" in fault.problem for fault in plan.findings.blocking):
         return "Run `git lfs pull` in the folder, or set MODEL_ORIGIN to where it came from."
     if plan.remote:

@@ -4,7 +4,7 @@ import contextlib
 import importlib.abc
 import importlib.machinery
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +15,19 @@ def around_import(name: str, hook: Hook) -> None:
     """The hook's block is the module's own code. It is not called for a module that is loaded."""
     if name not in sys.modules:
         sys.meta_path.insert(0, _Finder(name, hook))
+
+
+def patch_module(name: str, patch: Callable[[Any], None]) -> None:
+    """Now if the module is loaded, and otherwise as soon as it is."""
+
+    @contextlib.contextmanager
+    def after(module: ModuleType) -> Iterator[None]:
+        yield
+        patch(module)
+
+    if name in sys.modules:
+        patch(sys.modules[name])
+    around_import(name, after)
 
 
 class _Finder(importlib.abc.MetaPathFinder):

@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from vllm_worker import environment
-from vllm_worker.engine.patches.import_hooks import around_import
+from vllm_worker.engine.patches.import_hooks import around_import, patch_module
 
 _HUMMING_HELPERS = "HUMMING_DISABLE_PARALLEL_BUILD"
 
@@ -24,10 +24,8 @@ def install() -> None:
     _find_a_frames_module_by_name()
     around_import("humming", _without_helper_processes)
     around_import("vllm.v1.worker.gpu_worker", _freezing_imports)
-    around_import("vllm.utils.jit_monitor", _watching_tilelang_only_if_used)
-    if collector := sys.modules.get("vllm.utils.gc_utils"):
-        _keep_imports_frozen(collector)
-    around_import("vllm.utils.gc_utils", _keeping_imports_frozen)
+    patch_module("vllm.utils.jit_monitor", _watch_tilelang_only_if_used)
+    patch_module("vllm.utils.gc_utils", _keep_imports_frozen)
 
 
 @contextlib.contextmanager
@@ -90,12 +88,6 @@ def _freezing_imports(module: ModuleType) -> Iterator[None]:
     module.Worker.load_model = load_after_imports
 
 
-@contextlib.contextmanager
-def _keeping_imports_frozen(module: ModuleType) -> Iterator[None]:
-    yield
-    _keep_imports_frozen(module)
-
-
 def _keep_imports_frozen(module: Any) -> None:
     """After a capture of graphs vLLM thaws all objects, and then walks them several times."""
 
@@ -115,9 +107,7 @@ def _keep_imports_frozen(module: Any) -> None:
         module.freeze_gc_for_cudagraph_capture = without_collections
 
 
-@contextlib.contextmanager
-def _watching_tilelang_only_if_used(module: Any) -> Iterator[None]:
+def _watch_tilelang_only_if_used(module: Any) -> None:
     """vLLM imports TileLang after its warm-up only to warn of kernels that it compiles later."""
-    yield
     if watch := getattr(module, "_setup_tilelang_jit_hook", None):
         module._setup_tilelang_jit_hook = lambda: "tilelang" in sys.modules and watch()

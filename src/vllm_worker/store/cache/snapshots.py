@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vllm_worker.disk import list_folder, read_text
@@ -61,6 +61,14 @@ class CachedRepo:
             for part in remote.repo_id.split("/"):
                 folders = [child for folder in folders for child in _children_named(folder, part)]
             self._shelves += [_shelf(PLATFORM_LABEL, folder, None) for folder in folders]
+        if isinstance(remote, HubRepo) and remote.subfolder:
+            self._shelves = [shelf for shelf in self._shelves if shelf.label != PLATFORM_LABEL]
+            for whole in CachedRepo(places, replace(remote, subfolder=""))._shelves:
+                inner = {
+                    commit: path / remote.subfolder for commit, path in whole.snapshots.items()
+                }
+                # Its records are of the whole repo's names, so they are not looked up.
+                self._shelves.append(_Shelf(whole.label, Path(os.devnull), None, inner, whole.refs))
 
     def named_commits(self) -> list[str]:
         """Snapshots known to be the revision: the image's first, then the latest recorded."""

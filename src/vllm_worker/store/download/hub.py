@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import logging
+import posixpath
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -41,6 +42,7 @@ class HubSource:
 
     def __init__(self, repo: HubRepo, access: Access) -> None:
         self._repo_id = repo.repo_id
+        self._prefix = f"{repo.subfolder}/" if repo.subfolder else ""
         self._branch = DEFAULT_REVISION if COMMIT.fullmatch(repo.revision) else repo.revision
         self._files_by_branch = False
         self._links: dict[tuple[str, str], str] = {}
@@ -66,13 +68,21 @@ class HubSource:
         if any(entry.size is None for entry in entries.values()):
             entries = self._tree(info.sha)  # some mirrors give sizes only there
         files = {}
-        for name, entry in entries.items():
+        for path, entry in entries.items():
+            if not path.startswith(self._prefix):
+                continue
+            name = path.removeprefix(self._prefix)
             if not is_safe_name(name):
                 logger.warning("Skipping %r in %s: it is not a safe path.", name, self._repo_id)
             elif entry.lfs:
                 files[name] = RemoteFile(name, entry.lfs.size, entry.lfs.sha256, "sha256")
             else:
                 files[name] = RemoteFile(name, entry.size, entry.blob_id or info.sha + ":", "git")
+        if self._prefix and not files:
+            folders = sorted({posixpath.dirname(path) for path in entries} - {""})
+            hint = f"Its folders are: {', '.join(folders[:20]) or 'none'}."
+            message = f"{self._repo_id} has no folder {self._prefix}."
+            raise WorkerError(Code.MODEL_NOT_FOUND, message, hint, Blame.DEPLOYMENT)
         return Listing(info.sha, files)
 
     def _look_up(self, revision: str) -> Any:
@@ -157,7 +167,9 @@ class HubSource:
     def read_at_once(self, file: RemoteFile, commit: str, start: int) -> Chunks | None:
         if not self._prefers_xet(file) or start == file.size:
             return None
-        url = hf_hub_url(self._repo_id, file.name, revision=commit, endpoint=self._endpoint)
+        url = hf_hub_url(
+            self._repo_id, self._prefix + file.name, revision=commit, endpoint=self._endpoint
+        )
         return self._xet.read(url, file, start)
 
     def _prefers_xet(self, file: RemoteFile) -> bool:
@@ -169,7 +181,9 @@ class HubSource:
         is_part = stop < file.size
         span = {"Range": f"bytes={start}-{stop - 1 if is_part else ''}"} if start or is_part else {}
         try:
-            with self._request(file.name, commit, {"Accept-Encoding": "identity", **span}) as reply:
+            with self._request(
+                self._prefix + file.name, commit, {"Accept-Encoding": "identity", **span}
+            ) as reply:
                 if not reply.ok:
                     # What a download link's host says is no word of the Hub's.
                     said = {} if reply.history and reply.status_code == 403 else reply.headers

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from vllm_worker.store.listing import Listing, RemoteFile
 from vllm_worker.store.needs import Needs
 from vllm_worker.store.verify.fileset import FileSet
+from vllm_worker.store.verify.training_folders import is_run, nested_model
 from vllm_worker.store.verify.weights import (
     TRAINING_STATE,
     formats_for,
@@ -60,7 +61,9 @@ def select_files(
     }
     if needs.role == "code":
         return [file for name, file in usable.items() if name.endswith(".py")]
-    if offered_formats(usable, needs):
+    if offered_formats(usable, needs) or (
+        needs.role != "adapter" and is_run(nested_model(usable) or "")
+    ):
         copies = tuple(_other_copies(usable))
         usable = {name: file for name, file in usable.items() if not name.startswith(copies)}
     chosen = {name for name in usable if not is_weight(name) and not _is_index(name)}
@@ -79,6 +82,8 @@ def follow_index(
     names = {file.name for file in chosen}
     for weight_format in formats_for(needs):
         if weight_format.index in names and (shards := indexed_shards(on_disk, weight_format)):
+            if not listing.files.keys() & shards:
+                continue  # it is of an earlier save
             names -= {name for name in weight_format.members(names) if _WHOLE_MODEL.match(name)}
             names |= listing.files.keys() & shards
     return [listing.files[name] for name in sorted(names)]

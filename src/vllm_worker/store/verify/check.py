@@ -1,13 +1,16 @@
 """Check that a set of files is all the engine will ask for, and report every fault at once."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from vllm_worker.codes import Code
 from vllm_worker.store.listing import is_safe_name
 from vllm_worker.store.needs import Fault, Findings, Needs
-from vllm_worker.store.verify import remote_code
+from vllm_worker.store.verify import adapter, remote_code
 from vllm_worker.store.verify.fileset import MISSING, FileSet
+from vllm_worker.store.verify.repairs import repair_architecture, repair_texts
+from vllm_worker.store.verify.tensors import check_tensors
 from vllm_worker.store.verify.weights import check_weights, is_weight
 
 _TEMPLATES = ("chat_template.jinja", "chat_template.json")
@@ -33,20 +36,35 @@ def check_files(files: FileSet, needs: Needs, name: str = "") -> Findings:
         why = "another repo's config names it under auto_map"
         findings.faults = remote_code.module_faults(files, needs.modules, why, findings.used)
         return findings
+    if needs.role == "model" and needs.config and adapter.is_adapter(files):
+        problem = "shows that this is a LoRA adapter, and names no base model"
+        hint = "Set LORA_BASE_MODEL to the model that it was trained on."
+        findings.faults.append(Fault(adapter.CONFIG, problem, Code.MODEL_IS_ADAPTER, hint))
+        return findings
     if needs.weights:
         check_weights(files, needs, findings)
     if needs.role == "adapter":
-        _require(files, findings, "adapter_config.json")
+        _require(files, findings, adapter.CONFIG)
+        findings.config = files.mapping(adapter.CONFIG)
+        findings.faults += adapter.adapter_faults(files, needs.base_config)
+        repair_texts(files, findings)
         return findings
+    if findings.refused and not findings.weights:
+        return findings  # what else it lacks would only hide the cause
+    # With this beside a model, transformers would go looking for the adapter's base.
+    findings.hidden |= {adapter.CONFIG} & files.names
     findings.config = files.mapping("config.json")
     if needs.config:
+        repair_architecture(findings)
         _check_config(files, needs, findings)
+    check_tensors(files, needs, findings)
     # A speculator's config names the model whose tokenizer is used.
     if needs.tokenizer and "speculators_config" not in findings.config:
         _check_tokenizer(files, findings, name)
     if needs.processor:
         _check_processor(files, needs, findings)
     remote_code.check_remote_code(files, needs, findings)
+    repair_texts(files, findings)
     findings.faults = list(dict.fromkeys(findings.faults))
     return findings
 
@@ -71,20 +89,25 @@ def _expect(files: FileSet, findings: Findings, *names: str, usual: bool = False
             findings.faults.append(Fault(name, MISSING, fallback=_DO_WITHOUT))
 
 
+def _tolerate(findings: Findings, *names: str) -> None:
+    """The engine does without these, so damage to one is worth a fetch but not a refusal."""
+    findings.faults = [
+        replace(fault, fallback=_DO_WITHOUT) if fault.name in names else fault
+        for fault in findings.faults
+    ]
+
+
 def _check_config(files: FileSet, needs: Needs, findings: Findings) -> None:
     mistral = findings.weight_format == "mistral" or "config.json" not in files.names
     if mistral and ("params.json" in files.names or files.source_has("params.json")):
         _require(files, findings, "params.json")
         findings.used.update({"config.json"} & files.names)
-    elif "adapter_config.json" in files.names and "config.json" not in files.names:
-        hint = "Set MODEL_NAME to its base model, and name the adapter in LORA_MODULES."
-        problem = "shows that this is a LoRA adapter, not a model"
-        findings.faults.append(Fault("adapter_config.json", problem, Code.MODEL_IS_ADAPTER, hint))
     else:
         _require(files, findings, "config.json")
         if findings.weight_format == "mistral":
             _expect(files, findings, "params.json", usual=True)
     _expect(files, findings, *_MODEL_SETTINGS)
+    _tolerate(findings, "generation_config.json")
     _check_sentence_modules(files, needs, findings)
     if findings.config and needs.role == "model" and findings.weight_format != "mistral":
         config = {**findings.config, **needs.hf_overrides}
@@ -159,7 +182,16 @@ def _check_tokenizer(files: FileSet, findings: Findings, model_name: str) -> Non
     options, listed = _vocabularies(set(files.names)), _vocabularies(set(files.sizes or ()))
     own_code = bool(remote_code.auto_map(settings))
     mistral = [o for o in options + listed if _MISTRAL_VOCABULARY.fullmatch(o[0])]
-    if mistral and (findings.weight_format == "mistral" or options[:1] == mistral[:1]):
+    has_template = bool(settings.get("chat_template") or files.names.intersection(_TEMPLATES))
+    # vLLM takes Mistral's tokenizer if the repo has Mistral's weights, which we may have left out.
+    as_whole_repo = any(name.startswith("consolidated") for name in files.sizes or files.names)
+    if mistral and (
+        findings.weight_format == "mistral"
+        or options[:1] == mistral[:1]
+        or as_whole_repo
+        or (files.sizes is None and not has_template)
+    ):
+        findings.needs_mistral_tokenizer = findings.weight_format != "mistral"
         _require(files, findings, mistral[0][0])
         findings.has_chat_template = True
         return
@@ -179,6 +211,10 @@ def _check_tokenizer(files: FileSet, findings: Findings, model_name: str) -> Non
         findings.faults.append(Fault("tokenizer.json", problem, hint=hint))
     _expect(files, findings, _TOKENIZER_SETTINGS[0], usual=True)
     _expect(files, findings, *_TOKENIZER_SETTINGS[1:], *_TEMPLATES)
+    if "added_tokens_decoder" in settings:  # which replaces these
+        _tolerate(findings, *_TOKENIZER_SETTINGS[1:])
+    if files.path(_TEMPLATES[0]):
+        _tolerate(findings, _TEMPLATES[1])
     findings.has_chat_template = bool(
         own_code
         or settings.get("chat_template")

@@ -6,6 +6,8 @@ import stat
 from pathlib import Path
 from typing import BinaryIO
 
+from vllm_worker.text import parse_loose_json
+
 _LFS_POINTER = b"version https://git-lfs"
 _LARGEST_HEADER = 100_000_000  # the safetensors library's own limit
 _LARGEST_PARSED_JSON = 1_000_000
@@ -60,13 +62,14 @@ def _safetensors_damage(file: BinaryIO, size: int, header_size: int) -> str | No
 
 
 def _json_damage(file: BinaryIO, size: int) -> str | None:
-    if size > _LARGEST_PARSED_JSON:
+    file.seek(0)
+    if size > _LARGEST_PARSED_JSON and json.detect_encoding(file.read(4)) == "utf-8":
         # Parsing a vocabulary would take longer than all other checks together.
         file.seek(size - 64)
         return None if file.read(64).rstrip().endswith((b"}", b"]")) else "is cut short"
     file.seek(0)
     try:
-        json.loads(file.read())
+        parse_loose_json(file.read())
     except (ValueError, RecursionError) as error:
         return f"is not valid JSON ({error})"
     return None

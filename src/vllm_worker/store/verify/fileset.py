@@ -10,6 +10,7 @@ from typing import Any
 
 from vllm_worker.store.cache.places import Cache
 from vllm_worker.store.verify.damage import find_damage
+from vllm_worker.text import parse_loose_json
 
 MISSING = "is missing"
 _DEEPEST = 4
@@ -93,13 +94,25 @@ class FileSet:
     def json(self, name: str) -> Any:
         path = self.path(name)
         try:
-            return json.loads(path.read_bytes()) if path else None
+            return parse_loose_json(path.read_bytes()) if path else None
         except (OSError, ValueError, RecursionError):
             return None
 
     def mapping(self, name: str) -> dict[str, Any]:
         content = self.json(name)
         return content if isinstance(content, dict) else {}
+
+    def shapes(self, name: str) -> dict[str, list[int]]:
+        """Of the tensors in a safetensors file. Empty for any other, or one that is yet to come."""
+        if not name.endswith(".safetensors") or not (path := self.path(name)):
+            return {}
+        try:
+            with path.open("rb") as file:
+                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            header.pop("__metadata__", None)
+            return {key: list(map(int, tensor["shape"])) for key, tensor in header.items()}
+        except (OSError, ValueError, LookupError, TypeError):
+            return {}
 
     def _locate(self, name: str) -> tuple[Copy | None, str | None]:
         if name not in self._located:

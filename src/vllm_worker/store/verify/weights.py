@@ -5,12 +5,20 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from vllm_worker.codes import Code
 from vllm_worker.store.listing import is_safe_name
 from vllm_worker.store.needs import Fault, Findings, Needs
 from vllm_worker.store.verify.fileset import FileSet
+from vllm_worker.store.verify.training_folders import is_run, nested_model, unmerged_shards
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".tensors", ".npz", ".distcp")
 TRAINING_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state)[\w.-]*")
+# Files that training tools leave beside a model's own, and that vLLM would try to load with them.
+NOT_THE_MODEL = re.compile(
+    rf"{TRAINING_STATE.pattern}|(adapter_model|value_head|recipe_state|random_states)[\w.-]*"
+    r"|adapter_\d+\.pt|pytorch_model_fsdp.*|(model|optim|extra_state)_world_size_.*"
+)
+_WHOLE = re.compile(r"(pytorch_)?model(\.\w+)?\.(safetensors|bin|pt)")
 _SHARD = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.\w+)")
 
 
@@ -26,7 +34,7 @@ class WeightFormat:
             for name in names
             if "/" not in name
             and fnmatchcase(name, self.pattern)
-            and not TRAINING_STATE.fullmatch(name)
+            and (self in _ADAPTER or not NOT_THE_MODEL.fullmatch(name))
         )
 
 
@@ -98,20 +106,80 @@ def _numbered_siblings(members: list[str]) -> list[str]:
     return sorted(names)
 
 
+def _saves(members: list[str]) -> list[list[str]]:
+    """The files of each save that is here, whole or not. The usual name comes first."""
+    series: dict[str, list[str]] = {}
+    for name in sorted(members, key=lambda name: (name.count("."), name)):
+        if match := _SHARD.fullmatch(name):
+            series.setdefault(match[1] + match[3], []).append(name)
+        elif _WHOLE.fullmatch(name):
+            series[name] = [name]
+    return [_numbered_siblings(names) for names in series.values()]
+
+
+def _is_whole(files: FileSet, shards: list[str]) -> bool:
+    files.examine(shards)
+    return not any(map(files.problem, shards))
+
+
+def _tensors(files: FileSet, shards: list[str]) -> set[str]:
+    return {key for name in shards for key in files.shapes(name)}
+
+
+def _choose_save(files: FileSet, members: list[str]) -> tuple[list[str], list[Fault]]:
+    """With no index, vLLM loads every file, and one save would overwrite parts of another."""
+    saves = _saves(members)
+    if len(saves) < 2 or not (whole := [save for save in saves if _is_whole(files, save)]):
+        return _numbered_siblings(members), []
+    chosen, own = whole[0], _tensors(files, whole[0])
+    rivals = [s for s in saves if s is not chosen and (own & _tensors(files, s) or not own)]
+    for rival in rivals:
+        # A name such as model.fp16.safetensors marks a variant, and leaves no doubt.
+        if rival in whole and rival[0].count(".") == chosen[0].count(".") and own:
+            problem = f"and {rival[0]} each begin a whole model, and no index says which is meant"
+            return chosen, [
+                Fault(chosen[0], problem, Code.WEIGHTS_UNUSABLE, "Remove the older one.")
+            ]
+    left_out = {name for rival in rivals for name in rival}
+    return [name for name in _numbered_siblings(members) if name not in left_out], []
+
+
+def _is_stale(files: FileSet, indexed: list[str], members: list[str]) -> bool:
+    """An index of an earlier save, as opposed to one whose shards are still to be fetched."""
+    if _is_whole(files, indexed) or all(map(files.source_has, indexed)):
+        return False
+    return any(not set(save) & set(indexed) and _is_whole(files, save) for save in _saves(members))
+
+
 def _check_format(
     files: FileSet, weight_format: WeightFormat, members: list[str]
-) -> tuple[list[str], list[Fault]]:
+) -> tuple[list[str], list[Fault], bool]:
+    """Also returns whether the index was followed."""
     faults, shards, why = [], None, ""
     index = weight_format.index
     if index in files.names and index not in files.promised:
-        if shards := indexed_shards(files, weight_format):
-            why = f" (named in {index})"
-        else:
+        if not (shards := indexed_shards(files, weight_format)):
             faults.append(Fault(index, files.problem(index) or "has no usable weight_map"))
-    shards = shards or _numbered_siblings(members)
+        elif _is_stale(files, shards, members):
+            shards = None
+        else:
+            why = f" (named in {index})"
+    if not shards:
+        shards, ambiguities = _choose_save(files, members)
+        faults += ambiguities
     files.examine(shards)
     faults += [Fault(name, problem + why) for name in shards if (problem := files.problem(name))]
-    return shards, faults
+    return shards, faults, bool(why) or index in files.promised
+
+
+def _hide_strays(files: FileSet, chosen: WeightFormat, findings: Findings) -> None:
+    loadable = {n for n in files.names if "/" not in n and fnmatchcase(n, chosen.pattern)}
+    strays = {n for n in loadable - {*findings.weights} if not TRAINING_STATE.fullmatch(n)}
+    strays |= {chosen.index} & files.names
+    findings.hidden |= strays
+    if strays:
+        listed = ", ".join(sorted(strays))
+        findings.warnings.append(f"Left out, as no part of {findings.weights[0]}: {listed}.")
 
 
 def is_ignored(name: str, needs: Needs) -> bool:
@@ -149,14 +217,16 @@ def check_weights(files: FileSet, needs: Needs, findings: Findings) -> None:
         # Stray .bin or .pt files, a projector say, are no stand-in for broken safetensors.
         whole_model = len(checked) == 1 or any("model" in name for name in members)
         if whole_model and not checked[-1][2]:
-            chosen, shards, faults = checked.pop()
+            chosen, shards, faults, by_index = checked.pop()
             break
     else:
-        chosen, shards, faults = checked.pop(0)
-    for rejected, _, _ in checked:
+        chosen, shards, faults, by_index = checked.pop(0)
+    for rejected, *_ in checked:
         findings.hidden.update(offered[rejected], [rejected.index])
     findings.weight_format, findings.weights = chosen.name, shards
-    findings.used.update(shards, {chosen.index} & files.names)
+    if not by_index and not faults and shards:
+        _hide_strays(files, chosen, findings)
+    findings.used.update(shards, {chosen.index} & files.names - findings.hidden)
     findings.faults += faults
 
 
@@ -166,7 +236,12 @@ def _report_no_weights(files: FileSet, needs: Needs, findings: Findings) -> None
     present = sorted(n for n in files.names if is_weight(n) and not TRAINING_STATE.fullmatch(n))
     known_elsewhere = offered_formats(files.sizes or (), needs)
     nested = [name for name in present if "/" in name and not name[0].isdigit()]
-    if needs.load_format == "auto" and nested and not known_elsewhere and not files.expects_more:
+    is_training_run = is_run(nested_model(files.names) or "")
+    if not is_training_run and (unmerged := unmerged_shards(files.names)):
+        findings.faults.append(unmerged)
+    elif is_training_run and not known_elsewhere:
+        findings.faults.append(Fault(wanted, "is missing: the weights are in folders below"))
+    elif needs.load_format == "auto" and nested and not known_elsewhere and not files.expects_more:
         findings.warnings.append(f"The layout of the weights ({nested[0]}) is unknown to us.")
         findings.used.update(present)
     elif present and needs.load_format != "auto" and not known_elsewhere:

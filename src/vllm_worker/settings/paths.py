@@ -1,0 +1,49 @@
+"""Paths as people copy them from a pod, and the places that adapters may come from."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from vllm_worker.flag_names import FlagName
+from vllm_worker.settings.draft import Draft
+from vllm_worker.settings.values import BadValue
+
+_POD_MOUNT = "/workspace/"
+_HUB_PATTERN = re.compile(r"[\w.*?-]+(/[\w.*?-]+)+", re.ASCII)
+
+
+def on_this_mount(path: str, base_path: Path) -> str:
+    """A pod has the volume at /workspace, and an endpoint at BASE_PATH."""
+    moved = base_path / path.removeprefix(_POD_MOUNT).lstrip("/")
+    is_moved = path.startswith(_POD_MOUNT) and not os.path.exists(path) and os.path.exists(moved)
+    return str(moved) if is_moved else path
+
+
+def follow_pod_paths(draft: Draft, own: dict[str, Any], base_path: Path) -> None:
+    def follow(path: str) -> str:
+        if (found := on_this_mount(path, base_path)) != path:
+            draft.warnings.append(f"{path} is a pod's path. Here it is {found}, which is used.")
+        return found
+
+    for name in (FlagName.MODEL, FlagName.TOKENIZER, FlagName.HF_CONFIG_PATH):
+        draft.refine(name, follow)
+    draft.refine(
+        FlagName.LORA_MODULES, lambda adapters: [a | {"path": follow(a["path"])} for a in adapters]
+    )
+    if "lora_sources" in own:
+        own["lora_sources"] = list(map(follow, own["lora_sources"]))
+    if "lora_base_model" in own:
+        own["lora_base_model"] = follow(own["lora_base_model"])
+
+
+def lora_source(text: str) -> str:
+    if text.startswith(("/", ".", "~")):
+        return os.path.abspath(os.path.expanduser(text))
+    if re.fullmatch(r"(s3|tos)://\w[^*?]*", text):
+        return text.rstrip("/")
+    if _HUB_PATTERN.fullmatch(pattern := re.sub(r"^(hf://|https://huggingface\.co/)", "", text)):
+        return pattern
+    raise BadValue(
+        "must list absolute folders, Hub patterns such as acme/*, or s3:// or tos:// prefixes"
+    )

@@ -1,0 +1,50 @@
+"""Refuses flags that a model's config is sure to rule out. Doubt is left to vLLM."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vllm_worker.codes import Code
+from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.flag_names import FlagName
+from vllm_worker.sizing.config import Config, count, section, text_model
+
+_LENGTH_KEYS = (
+    *("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "model_max_length"),
+    *("max_target_positions", "max_sequence_length", "max_seq_length", "seq_len"),
+)
+_NOT_STRETCHED = ("llama3", "su", "longrope", "default")
+
+
+def longest_context(config: Config) -> int:
+    """No less than vLLM allows. 0 if the config does not say."""
+    text = text_model(config)
+    length = max(count(text, key) for key in _LENGTH_KEYS)
+    rope = section(text, "rope_scaling", "rope_parameters")
+    for scheme in (rope, *(section(rope, kind) for kind in rope)):
+        factor, kind = scheme.get("factor"), scheme.get("rope_type") or scheme.get("type")
+        if isinstance(factor, int | float) and kind not in _NOT_STRETCHED:
+            original = count(scheme, "original_max_position_embeddings") if kind == "yarn" else 0
+            length = max(length, int((original or length) * factor))
+    return length
+
+
+def check_bounds(config: Config, flags: Mapping[str, Any], *, may_be_longer: bool) -> None:
+    if flags.get(FlagName.HF_OVERRIDES) or "auto_map" in config:
+        return
+    longest, asked = longest_context(config), flags.get(FlagName.MAX_MODEL_LEN, 0)
+    if 0 < longest < asked and not may_be_longer:
+        raise WorkerError(
+            Code.MAX_MODEL_LEN_TOO_LARGE,
+            f"MAX_MODEL_LEN is {asked}, and the model's config.json allows {longest}.",
+            f"Set MAX_MODEL_LEN={longest} or less, or unset it for the most that fits.",
+            Blame.DEPLOYMENT,
+        )
+    heads = count(text_model(config), "num_attention_heads", "n_head")
+    if heads % (size := flags.get(FlagName.TENSOR_PARALLEL_SIZE, 1)):
+        sizes = ", ".join(str(each) for each in range(1, 17) if heads % each == 0)
+        raise WorkerError(
+            Code.INVALID_SETTINGS,
+            f"TENSOR_PARALLEL_SIZE is {size}, which does not divide the model's {heads} heads.",
+            f"Set it to one of {sizes}, or unset it.",
+            Blame.DEPLOYMENT,
+        )

@@ -1,0 +1,76 @@
+"""Makes a Worker of a started engine."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from vllm_worker import __version__
+from vllm_worker.adapter_pool import AdapterPool
+from vllm_worker.facts import Facts
+from vllm_worker.flag_names import FlagName
+from vllm_worker.jobs import JobContext
+from vllm_worker.settings import Settings
+from vllm_worker.startup.cluster import Cluster
+from vllm_worker.startup.files import Files
+from vllm_worker.startup.model_files import Models, access_for
+from vllm_worker.startup.phases import Phases
+from vllm_worker.store.adapter_sources import AdapterSources, Base
+from vllm_worker.worker import Worker
+
+if TYPE_CHECKING:
+    from vllm_worker.engine.async_engine import Engine
+
+
+def assemble_worker(
+    settings: Settings,
+    facts: Facts,
+    flags: Mapping[str, Any],
+    files: Files,
+    engine: "Engine",
+    cluster: Cluster,
+    phases: Phases,
+) -> Worker:
+    served, *aliases = settings.flags[FlagName.SERVED_MODEL_NAME]
+    description = {
+        "version": __version__,
+        "vllm_version": facts.vllm_version,
+        "model": served,
+        "context_length": engine.context_length,
+        "files": files.models.report,
+    }
+
+    async def status() -> dict[str, Any]:
+        timing = {"seconds": round(phases.total, 2), "phases": phases.seconds}
+        return worker.status() | {"startup": timing | {"cache": files.cache_state}}
+
+    engine.app.add_api_route("/worker/status", status, response_model=None)
+    adapters = [adapter["name"] for adapter in settings.flags.get(FlagName.LORA_MODULES, ())]
+    context = JobContext(
+        served_model=served,
+        other_models=(*aliases, *adapters),
+        has_adapters=bool(settings.flags.get(FlagName.ENABLE_LORA)),
+        routes=engine.routes,
+        facts=facts,
+        native_stream_format=settings.native_stream_format,
+        raw_openai_output=settings.raw_openai_output,
+        allowed_routes=settings.allowed_routes,
+        has_chat_template=files.models.has_chat_template,
+    )
+    pool = _adapter_pool(settings, flags, files.models, engine)
+    worker = Worker(settings, engine, context, description, cluster.lost_node, pool)
+    cluster.on_node_lost(worker.lose_engine)
+    return worker
+
+
+def _adapter_pool(
+    settings: Settings, flags: Mapping[str, Any], models: Models, engine: "Engine"
+) -> AdapterPool | None:
+    if not settings.lora_sources:
+        return None
+    names = [entry["name"] for entry in models.report["models"] if entry["role"] == "model"]
+    hub_ids = [name for name in names if not name.startswith("/") and "://" not in name]
+    if hub_ids:
+        hub_ids += settings.flags[FlagName.SERVED_MODEL_NAME]
+    config = models.config | dict(flags.get(FlagName.HF_OVERRIDES) or {})
+    base = Base(config, hub_ids, flags[FlagName.MAX_LORA_RANK])
+    sources = AdapterSources(settings.lora_sources, access_for(settings), base)
+    return AdapterPool(sources, engine.adapters, settings.local_cache_dir)

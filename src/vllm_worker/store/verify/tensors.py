@@ -1,0 +1,74 @@
+"""Checks the tensors that the weights' headers describe against the model's config."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from vllm_worker.codes import Code
+from vllm_worker.store.needs import Fault, Findings, Needs
+from vllm_worker.store.verify.fileset import FileSet
+from vllm_worker.store.verify.repairs import repair_config
+
+# Families whose tensors are named and shaped as Llama's. Others are left to vLLM.
+PLAIN_TYPES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "olmo2")
+LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
+_EMBEDDING, _DOWN = "model.embed_tokens.weight", "model.layers.0.mlp.down_proj.weight"
+_WRAPPED = {
+    "_orig_mod.": ("torch.compile", "Save `model._orig_mod` instead."),
+    "module.model.": ("DistributedDataParallel", "Save `model.module` instead."),
+    "base_model.model.": ("PEFT, unmerged", "Save what `model.merge_and_unload()` returns."),
+}
+
+
+def unusable(name: str, problem: str, hint: str) -> Fault:
+    return Fault(name, problem, Code.WEIGHTS_UNUSABLE, hint)
+
+
+def find_placeholders(name: str, shapes: Mapping[str, list[int]]) -> Fault | None:
+    empty = [key for key, shape in shapes.items() if shape == [0] and key.endswith(".weight")]
+    if not empty:
+        return None
+    problem = f"has {len(empty)} empty tensors, such as {empty[0]}: it was saved under DeepSpeed"
+    hint = "Run the checkpoint's zero_to_fp32.py, or save again with "
+    hint += "stage3_gather_16bit_weights_on_model_save."
+    return unusable(name, f"{problem} ZeRO-3 without gathering the weights", hint)
+
+
+def check_tensors(files: FileSet, needs: Needs, findings: Findings) -> None:
+    if not findings.weights or not (shapes := files.shapes(first := findings.weights[0])):
+        return
+    if fault := find_placeholders(first, shapes) or _find_wrapper(first, shapes):
+        findings.faults.append(fault)
+        return
+    config = findings.config
+    is_plain = config.get("model_type") in PLAIN_TYPES and "auto_map" not in config
+    if not is_plain or needs.hf_overrides or needs.role != "model" or not needs.config:
+        return
+    parts = [shapes, *map(files.shapes, findings.weights[1:])]
+    homes = {key: name for name, part in zip(findings.weights, parts, strict=True) for key in part}
+    shapes = {key: shape for part in parts for key, shape in part.items()}
+    if not all(parts) or len(embedding := shapes.get(_EMBEDDING, [])) != 2:
+        return
+    layers = {int(match[1]) for key in shapes if (match := LAYER.search(key))}
+    found: dict[str, tuple[str, Any]] = {"hidden_size": (_EMBEDDING, embedding[1])}
+    is_packed = "quantization_config" in config or "compression_config" in config
+    if len(down := shapes.get(_DOWN, [])) == 2 and not is_packed and down[0] == embedding[1]:
+        found["intermediate_size"] = (_DOWN, down[1])
+    if isinstance(depth := config.get("num_hidden_layers"), int) and len(layers) < depth:
+        found["num_hidden_layers"] = (_EMBEDDING, len(layers))
+    hint = "Use the config.json that was saved with these weights."
+    faults = [
+        unusable(homes[key], f"has {size} for {field}, but config.json has {config[field]}", hint)
+        for field, (key, size) in found.items()
+        if isinstance(config.get(field), int) and config[field] != size and not is_packed
+    ]
+    findings.faults += faults
+    if not faults and not is_packed and config.get("vocab_size", embedding[0]) != embedding[0]:
+        repair_config(findings, "vocab_size", embedding[0], "but the embeddings were resized")
+
+
+def _find_wrapper(name: str, shapes: Mapping[str, list[int]]) -> Fault | None:
+    for prefix, (wrapper, hint) in _WRAPPED.items():
+        if all(key.startswith(prefix) for key in shapes):
+            return unusable(name, f"was saved from inside {wrapper}: names start {prefix}", hint)
+    return None

@@ -1,0 +1,133 @@
+"""Adapters on demand, on real files and sources, with a stand-in for the engine's part."""
+
+import asyncio
+import threading
+
+import pytest
+
+from testbed.real_models import write_adapter
+from testbed.sources import Hub
+from vllm_worker import adapter_pool
+from vllm_worker.adapter_pool import AdapterPool
+from vllm_worker.errors import WorkerError
+from vllm_worker.store import Access
+from vllm_worker.store.adapter_sources import AdapterSources, Base
+
+pytestmark = pytest.mark.anyio
+
+
+class Loaded(dict):
+    async def load(self, name, path):
+        assert name not in self
+        self[name] = (path / "adapter_model.safetensors").read_bytes()
+
+    async def unload(self, name):
+        del self[name]
+
+
+@pytest.fixture
+def hub():
+    with Hub() as server:
+        yield server
+
+
+@pytest.fixture
+def loaded():
+    return Loaded()
+
+
+@pytest.fixture
+def pool(tmp_path, hub, loaded):
+    base = Base({"model_type": "llama", "hidden_size": 128}, ["acme/Base-8B"], max_rank=16)
+    places, access = [str(tmp_path / "shelf"), "acme/*"], Access(variables={"HF_ENDPOINT": hub.url})
+    return AdapterPool(AdapterSources(places, access, base), loaded, tmp_path / "local")
+
+
+async def test_no_name_leads_out_of_the_folder_or_to_a_request(pool, hub, tmp_path):
+    write_adapter(tmp_path / "private")
+    (tmp_path / "shelf").mkdir()
+    (tmp_path / "shelf/link").symlink_to(tmp_path / "private")
+    names = [
+        "../private",
+        str(tmp_path / "private"),
+        "link",
+        "other/a",
+        "acme/../x",
+        "a\0",
+        "s3://b/a",
+    ]
+    assert [await pool.acquire(name) for name in names] == [None] * len(names)
+    assert hub.requests == []
+
+
+async def test_jobs_share_one_fetch_and_no_other_waits_for_it(pool, hub, tmp_path):
+    hub.publish("acme/slow", write_adapter(tmp_path / "upload"))
+    write_adapter(tmp_path / "shelf/quick")
+    release = threading.Event()
+    hub.before_sending = lambda *_: release.wait(30)
+    waiting = [asyncio.create_task(pool.acquire("acme/slow")) for _ in range(5)]
+    assert await pool.acquire("quick")
+    waiting.pop(0).cancel()
+    assert not any(task.done() for task in waiting)
+    release.set()
+    assert all(await asyncio.gather(*waiting))
+    assert set(hub.downloads.values()) == {1}
+
+
+async def test_a_late_adapter_is_found_and_a_new_version_waits_for_the_old_ones_jobs(
+    pool, hub, loaded, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(adapter_pool, "REMOTE_CHECK_SECONDS", 0)
+    assert await pool.acquire("acme/a") is None
+    hub.publish("acme/a", write_adapter(tmp_path / "first"))
+    release, first = await pool.acquire("acme/a"), loaded["acme/a"]
+    hub.publish("acme/a", write_adapter(tmp_path / "second", seed=1))
+    later = asyncio.create_task(pool.acquire("acme/a"))
+    await asyncio.sleep(0.3)
+    assert loaded["acme/a"] == first
+    release()
+    assert await later
+    assert loaded["acme/a"] != first
+
+
+async def test_the_least_used_is_evicted_and_never_one_in_use(pool, loaded, tmp_path, monkeypatch):
+    monkeypatch.setattr(adapter_pool, "MOST_ADAPTERS", 3)
+    for name in "abcd":
+        write_adapter(tmp_path / "shelf" / name)
+    await pool.acquire("a")
+    for name in "bcbd":
+        (await pool.acquire(name))()
+    assert set(loaded) == {"a", "b", "d"}
+    assert len(list((tmp_path / "local").rglob("*.safetensors"))) == 3
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"rank": 32}, "limit is 16"),
+        ({"width": 64}, "for another model"),
+        ({"base_model_name_or_path": "acme/Other-8B"}, "trained on acme/Other-8B"),
+        ({}, "Pickled weights are never read"),
+    ],
+)
+async def test_a_bad_adapter_fails_for_good_and_is_fetched_once(
+    pool, hub, tmp_path, options, words
+):
+    files = write_adapter(tmp_path / "upload", **options)
+    if not options:
+        files["adapter_model.bin"] = files.pop("adapter_model.safetensors")
+    hub.publish("acme/bad", files)
+    for _ in range(2):
+        with pytest.raises(WorkerError, match=words) as raised:
+            await pool.acquire("acme/bad")
+        assert (raised.value.code, raised.value.to_dict()["retryable"]) == (
+            "adapter_unusable",
+            False,
+        )
+    assert set(hub.downloads.values()) == {1}
+    assert "adapter_model.bin" not in hub.downloads
+
+
+async def test_a_quantised_mirror_of_the_base_is_the_same_base(pool, tmp_path):
+    write_adapter(tmp_path / "shelf/a", base_model_name_or_path="unsloth/base-8b-unsloth-bnb-4bit")
+    assert await pool.acquire("a")
