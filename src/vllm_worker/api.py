@@ -5,8 +5,10 @@ import contextlib
 from collections.abc import AsyncGenerator, Coroutine, Mapping
 from typing import Any, TypeVar
 
+from vllm_worker.batches import run_batch
 from vllm_worker.errors import WorkerError
 from vllm_worker.jobs import Presenter, parse_job
+from vllm_worker.jobs.batch import read_batch
 from vllm_worker.modes import sdk_loop
 from vllm_worker.running_job import RunningJob, current_job
 
@@ -52,8 +54,12 @@ async def _ask(job_input: object, stream: bool | None) -> AsyncGenerator[Any, No
         if (job := current_job.get()) is None or job.outcome == "completed":
             job = own.enter_context(RunningJob(None, logged=False))
             job.limit_to(worker.settings.request_timeout)
-        presenter = Presenter(parse_job(job_input, worker.context, stream=stream), worker.context)
-        async with contextlib.aclosing(worker.exchange(job, presenter)) as outputs:
+        if batch := read_batch(job_input, stream=stream):
+            work = run_batch(batch, worker, job)
+        else:
+            request = parse_job(job_input, worker.context, stream=stream)
+            work = worker.exchange(job, Presenter(request, worker.context))
+        async with contextlib.aclosing(work) as outputs:
             async for output in outputs:
                 yield output
 

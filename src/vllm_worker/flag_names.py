@@ -18,6 +18,7 @@ class FlagName(StrEnum):
     DATA_PARALLEL_BACKEND = auto()
     DATA_PARALLEL_SIZE = auto()
     DATA_PARALLEL_START_RANK = auto()
+    DEFAULT_CHAT_TEMPLATE_KWARGS = auto()
     DISTRIBUTED_EXECUTOR_BACKEND = auto()
     DOWNLOAD_DIR = auto()
     DTYPE = auto()

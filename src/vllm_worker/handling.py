@@ -9,6 +9,7 @@ from typing import Any
 from vllm_worker import user_code
 from vllm_worker.errors import WorkerError
 from vllm_worker.jobs import Aggregate
+from vllm_worker.logs import logged_job_id
 from vllm_worker.running_job import RunningJob, current_job
 from vllm_worker.runpod_queue import Result
 from vllm_worker.worker import Worker
@@ -30,6 +31,7 @@ class Handling:
     async def run_job(self, job: Job) -> AsyncGenerator[Any, None]:
         """Yields a stream's outputs, or one Result. Raises WorkerError to fail the job."""
         outer = current_job.get()
+        logged_job_id.set(job.get("id"))  # each job has a task of its own
         with RunningJob(job.get("id"), logged=self.logs_jobs) as running:
             running.limit_to((await self.get_worker()).settings.request_timeout)
             current_job.set(running)

@@ -1,8 +1,10 @@
 """Log set-up, and the masking of secrets in any text that leaves the process."""
 
+import json
 import logging
 import re
 import sys
+from contextvars import ContextVar
 
 from vllm_worker import environment
 
@@ -10,6 +12,9 @@ _SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY|SECRE
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]+(?=@)")
 # Masking anything shorter would garble ordinary words.
 _SHORTEST_SECRET = 8
+_SDK_LEVELS = {"WARNING": "WARN", "CRITICAL": "ERROR"}
+
+logged_job_id: ContextVar[object] = ContextVar("logged_job_id", default=None)
 
 
 def is_secret(name: str) -> bool:
@@ -25,9 +30,18 @@ def mask_secrets(text: str) -> str:
     return _URL_CREDENTIALS.sub("***", text)
 
 
-class _MaskingFormatter(logging.Formatter):
+class _Formatter(logging.Formatter):
+    def __init__(self, *, for_runpod: bool) -> None:
+        super().__init__("%(levelname)s %(asctime)s %(message)s", "%H:%M:%S")
+        self._for_runpod = for_runpod
+
     def format(self, record: logging.LogRecord) -> str:
-        return mask_secrets(super().format(record))
+        if not self._for_runpod or (job_id := logged_job_id.get()) is None:
+            return mask_secrets(super().format(record))
+        # The SDK's form, by which RunPod's console ties a line to its job.
+        message = mask_secrets(logging.Formatter().format(record))
+        level = _SDK_LEVELS.get(record.levelname, record.levelname)
+        return json.dumps({"requestId": job_id, "message": message, "level": level})
 
 
 def configure_logging() -> None:
@@ -36,7 +50,8 @@ def configure_logging() -> None:
     if logger.handlers:
         return
     handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_MaskingFormatter("%(levelname)s %(asctime)s %(message)s", "%H:%M:%S"))
+    for_runpod = bool(environment.shared("RUNPOD_ENDPOINT_ID")) and not sys.stderr.isatty()
+    handler.setFormatter(_Formatter(for_runpod=for_runpod))
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False

@@ -1,6 +1,6 @@
 """One job, from its arrival to its log line. All that it asks of the engine ends with it.
 
-The line holds no text of the caller's but the job's id.
+The log gets no text of the caller's but the job's id and the names of ignored fields.
 """
 
 import asyncio
@@ -8,7 +8,7 @@ import contextlib
 import json
 import logging
 import time
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Iterable, Iterator
 from contextvars import ContextVar
 from types import TracebackType
 from typing import Self, TypeVar
@@ -20,6 +20,7 @@ from vllm_worker.jobs import Output, Presenter
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
+_MOST_WARNINGS = 20
 
 current_job: ContextVar["RunningJob | None"] = ContextVar("current_job", default=None)
 
@@ -38,10 +39,12 @@ class RunningJob:
         self.presenter: Presenter | None = None
         self._id, self._logged = job_id, logged
         self._started = time.monotonic()
-        self._first_output_ms: float | None = None
+        self._first_token_at: float | None = None
+        self._first_output_at: float | None = None
         self._calls: dict[Call, Presenter] = {}
         self._usage: tuple[int, int] | None = None
         self._timer: asyncio.TimerHandle | None = None
+        self._warned: set[str] = set()
         self._guards: set[asyncio.Timeout] = set()
 
     def limit_to(self, seconds: float | None) -> None:
@@ -77,25 +80,32 @@ class RunningJob:
             yield
         finally:
             call.abort()
-            self._count(self._calls.pop(call))
+            self._count(call, self._calls.pop(call))
+
+    def warn(self, warnings: Iterable[str]) -> None:
+        for warning in warnings:
+            if warning not in self._warned and len(self._warned) < _MOST_WARNINGS:
+                self._warned.add(warning)
+                logger.warning("%s", warning)
 
     def saw(self, output: Output, presenter: Presenter) -> None:
         self.last_output, self.presenter = output, presenter
-        if self._first_output_ms is None:
-            self._first_output_ms = self._elapsed_ms()
+        self._first_output_at = self._first_output_at or time.monotonic()
 
     def _expire(self, seconds: float) -> None:
         message = f"The request was still running after {seconds:g} s."
         hint = "Ask for fewer tokens, or raise REQUEST_TIMEOUT."
         self.end(WorkerError(Code.REQUEST_TIMEOUT, message, hint, Blame.REQUEST))
 
-    def _count(self, presenter: Presenter) -> None:
+    def _count(self, call: Call, presenter: Presenter) -> None:
+        if at := call.first_token_at:
+            self._first_token_at = min(at, self._first_token_at or at)
         if usage := presenter.usage:
             so_far = self._usage or (0, 0)
             self._usage = (so_far[0] + usage[0], so_far[1] + usage[1])
 
-    def _elapsed_ms(self) -> float:
-        return round((time.monotonic() - self._started) * 1000, 1)
+    def _ms_until(self, moment: float | None) -> float | None:
+        return round((moment - self._started) * 1000, 1) if moment else None
 
     def __enter__(self) -> Self:
         return self
@@ -106,8 +116,8 @@ class RunningJob:
         if self._timer:
             self._timer.cancel()
         self.end(JobEnded())
-        for presenter in self._calls.values():
-            self._count(presenter)
+        for call, presenter in self._calls.items():
+            self._count(call, presenter)
         if isinstance(error, WorkerError):
             self.outcome = error.code
         ending = Code.INTERNAL_ERROR if isinstance(error, Exception) else "cancelled"
@@ -118,8 +128,8 @@ class RunningJob:
             "route": self.route,
             "input_tokens": input_tokens,
             "output_tokens": output_tokens,
-            "first_token_ms": self._first_output_ms,
-            "total_ms": self._elapsed_ms(),
+            "first_token_ms": self._ms_until(self._first_token_at or self._first_output_at),
+            "total_ms": self._ms_until(time.monotonic()),
             "outcome": self.outcome,
         }
         if self._logged:

@@ -1,6 +1,7 @@
 """A started worker: the one path of every request to its engine, and the watch on that engine."""
 
 import asyncio
+import functools
 import logging
 import os
 import time
@@ -12,6 +13,7 @@ from vllm_worker.codes import Code
 from vllm_worker.engine import health
 from vllm_worker.engine.call import JSON_HEADERS, Call, Headers
 from vllm_worker.errors import WorkerError
+from vllm_worker.fan_out import ask_each_chat
 from vllm_worker.jobs import JobContext, Output, Presenter
 from vllm_worker.jobs.refusals import quote
 from vllm_worker.running_job import RunningJob
@@ -62,9 +64,13 @@ class Worker:
         """Sends the presenter's request. Each output holds all that came since the last one."""
         if ended := self.fault or job.ending:
             raise ended
-        job.route = job.route or presenter.request.route
-        release = await self._adapter_for(job, presenter.request.model)
-        call = Call(self._engine.app, presenter.request, presenter, headers)
+        request, app = presenter.request, self._engine.app
+        job.route = job.route or request.route
+        job.warn(request.warnings)
+        release = await self._adapter_for(job, request.model)
+        if request.chats:
+            app = functools.partial(ask_each_chat, app, request, self.context)
+        call = Call(app, request, presenter, headers, job)
         if release:
             call.task.add_done_callback(lambda _: release())
         self._calls.add(call)

@@ -65,9 +65,10 @@ def wait_for_idle_engine(worker: Endpoint) -> None:
 
 
 def log_line(worker: Endpoint, job_id: str) -> dict[str, Any]:
-    worker.wait_log(f'job {{"id": "{job_id}"')
-    (line,) = (line for line in worker.log.splitlines() if f'job {{"id": "{job_id}"' in line)
-    return json.loads(line.partition(" job ")[2])
+    start = f'{{"requestId": "{job_id}", "message": "job {{'
+    worker.wait_log(start)
+    (line,) = (line for line in worker.log.splitlines() if line.startswith(start))
+    return json.loads(json.loads(line)["message"].removeprefix("job "))
 
 
 def send(worker: Endpoint, signum: int) -> float:

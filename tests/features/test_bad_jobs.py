@@ -49,7 +49,19 @@ BAD_JOBS = {
         "invalid_request",
         "multimodal",
     ),
-    "unknown model": (PROMPT | {"model": "gpt-4"}, "unknown_model", MODEL),
+    "unknown model": ({"openai_input": CHAT | {"model": "gpt-4"}}, "unknown_model", MODEL),
+    "one long prompt of many": (
+        {"prompt": ["a"] * 499 + ["word " * 2000]},
+        "context_too_long",
+        "Prompt 499",
+    ),
+    "one bad token among prompts": ({"prompt": [[1], [1], [10**9]]}, "invalid_request", "Prompt 2"),
+    "one empty prompt of many": ({"prompt": ["a", ""]}, "invalid_request", "Prompt 1"),
+    "one long chat of many": (
+        {"prompt": ["a", "word " * 2000], "apply_chat_template": True, "max_tokens": 1},
+        "context_too_long",
+        "Prompt 1",
+    ),
     "unknown model for Anthropic": (
         {"route": "/v1/messages", "body": CHAT | {"model": "claude"}},
         "unknown_model",
@@ -65,6 +77,7 @@ BAD_JOBS = {
 def test_a_bad_job_fails_with_a_plain_error(endpoint, job, code, words):
     error = error_of(endpoint.runsync(job))
     assert (error["code"], error["retryable"]) == (code, False), error
+    assert 400 <= error["status"] < 500
     assert words in f"{error['message']} {error['hint']}"
     assert not re.search(r"Traceback|\{'|<class|\w+Error\(|\.py\b", error["message"])
 

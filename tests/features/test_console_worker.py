@@ -137,3 +137,13 @@ def test_only_the_routes_that_the_owner_opened_are_reached(worker, adapters):
     assert output_of(worker, PROMPT | {"model": "late"})["model"] == "late"
     error = error_of(worker.runsync({"route": "/v1/unload_lora_adapter", "body": body}))
     assert error["code"] == "route_not_allowed"
+
+
+def test_tools_on_a_template_without_them_name_the_nearest_parser(worker):
+    tools = [{"type": "function", "function": {"name": "weather"}}]
+    error = error_of(worker.runsync({"messages": QUESTION, "tools": tools}))
+    assert (error["code"], "writes no tool calls" in error["message"]) == (
+        "unsupported_field",
+        True,
+    )
+    assert "nearest is llama3_json" in error["hint"]

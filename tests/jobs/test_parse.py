@@ -69,6 +69,33 @@ def test_sampling_params_spellings_become_the_routes_own():
     assert prompt == {"prompt": "a", "logprobs": 2, "max_tokens": 9, "model": "served"}
 
 
+@pytest.mark.parametrize(
+    ("extra", "words"),
+    [
+        ({"user_id": 7}, '"user_id" is ignored'),
+        ({"max_new_tokens": 1}, 'use "max_tokens"'),
+        ({"system_prompt": "Be brief."}, "system message"),
+        ({"sampling_params": {"early_stopping": False}}, "early_stopping"),
+        ({"sampling_params": {"best_of": 3}}, "best_of"),
+        ({"sampling_params": {"output_kind": 1}}, "output_kind"),
+        ({"add_generation_prompt": True}, "chat only"),
+        ({"priority": "high"}, "another type"),
+        ({"model": "gpt-4"}, "serves served"),
+        ({"my whole prompt as a key": 1}, "A field is ignored"),
+        ({"max_tokens": 5, "sampling_params": {"max_tokens": 100}}, 'the one in "sampling_params"'),
+    ],
+)
+def test_what_worker_vllm_ignores_is_ignored_with_a_warning(extra, words):
+    request = parse_job({"prompt": "a", **extra}, context())
+    assert json.loads(request.body) == body_of({"prompt": "a"})
+    [warning] = request.warnings
+    assert words in warning
+
+
+def test_with_adapters_an_unknown_model_is_left_for_the_engine_to_refuse():
+    assert parse_job({"prompt": "a", "model": "x"}, context(has_adapters=True)).model == "x"
+
+
 def test_the_job_is_left_as_it_came():
     job = {"openai_input": {"messages": HELLO, "guided_regex": "a", "structured_outputs": {}}}
     before = copy.deepcopy(job)
@@ -82,12 +109,17 @@ def test_the_job_is_left_as_it_came():
         ({"promt": "a"}, "unknown_field", '"prompt"'),
         ({"prompt": "a", "sampling_param": {}}, "unknown_field", '"sampling_params"'),
         ({"prompt": "a", "sampling_params": {"temprature": 1}}, "unknown_field", '"temperature"'),
-        ({"prompt": "a", "max_new_tokens": 1}, "unknown_field", '"max_tokens"'),
         ({"openai_route": CHAT, "openai_inputs": {}}, "unknown_field", '"openai_input"'),
-        ({"prompt": "a", "tools": []}, "unsupported_field", "chat only"),
-        ({"prompt": "a", "sampling_params": {"output_kind": 1}}, "unsupported_field", "Remove"),
-        ({"prompt": "a", "sampling_params": {"best_of": 3}}, "unsupported_field", "best_of"),
-        ({"prompt": "a", "seed": 1, "sampling_params": {"seed": 2}}, "invalid_request", "twice"),
+        ({"prompt": "a", "tools": [{}]}, "unsupported_field", "chat only"),
+        ({"prompt": "a", "stpo": "."}, "unknown_field", '"stop"'),
+        ({"prompt": "a", "maxTokens": 1}, "unknown_field", '"max_tokens"'),
+        ({"prompt": "a", "json_schema": {"type": "object"}}, "unknown_field", "constraint"),
+        ({"prompt": "a", "guided_jsno": {}}, "unknown_field", '"guided_json"'),
+        ({"prompt": "a", "seed": 1, "extra_body": {"seed": 2}}, "invalid_request", "twice"),
+        ({"prompt": ["a", "b", 5]}, "invalid_request", "Prompt 2"),
+        ({"prompt": [[1], ["b"]]}, "invalid_request", "Prompt 1"),
+        ({"prompt": ["a", [1]], "apply_chat_template": True}, "invalid_request", "Prompt 1"),
+        ({"route": "/v1/responses", "body": {"background": True}}, "unsupported_field", "/run"),
         ({"prompt": "a", "temperature": "warm"}, "invalid_request", "number"),
         ({"prompt": "a", "max_tokens": True}, "invalid_request", "integer"),
         ({"prompt": "a", "temperature": "1e999"}, "invalid_request", "Infinity"),

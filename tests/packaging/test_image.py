@@ -78,7 +78,7 @@ def test_the_build_adds_packages_and_changes_none(build):
 
 
 def test_the_token_fetches_the_model_and_is_in_no_layer(build):
-    assert build.hub.downloads["model.safetensors"] == 1
+    assert build.hub.downloads["model.safetensors"] == 17  # each 16 MB piece once
     assert TOKEN not in json.dumps(build.image.env)
 
     def files_with(text):

@@ -231,10 +231,11 @@ async def test_a_whole_reply_too_big_for_a_chunk_arrives_as_the_result(rig: Rig)
     assert len(job.result["output"][0]) == 2 * bodies.CHUNK_LIMIT
 
 
-async def test_a_stream_with_a_refused_chunk_fails(rig: Rig) -> None:
+async def test_a_refused_chunk_ends_the_stream_and_the_result_has_it_all(rig: Rig) -> None:
+    outputs = ["first", "x" * 2 * bodies.CHUNK_LIMIT, "after the hole"]
     rig.start()
-    job = await rig.finish({"size": 2 * bodies.CHUNK_LIMIT, "outputs": ["after the hole"]})
-    assert (code_of(job), job.unread_chunks) == ("result_refused", [])
+    job = await rig.finish({"outputs": outputs})
+    assert (job.result["output"], job.unread_chunks) == (outputs, ["first"])
 
 
 async def test_a_refused_result_is_an_error_not_an_empty_success(rig: Rig) -> None:

@@ -88,7 +88,7 @@ def test_an_empty_number_field_changes_nothing(load, variable, junk):
         ("SERVED_MODEL_NAME", "a,--trust-remote-code", "starts with '-'"),
         ("MAX_CONCURRENCY", "-5", "at least 1"),
         ("NATIVE_STREAM_FORMAT", "json", "one of tokens, sse"),
-        ("ENABLE_AUTO_TOOL_CHOICE", "true", "TOOL_CALL_PARSER"),
+        ("ENABLE_LOG_OUTPUTS", "true", "ENABLE_LOG_REQUESTS"),
     ],
 )
 def test_a_bad_value_names_its_variable_and_what_it_accepts(refusal, variable, text, expected):

@@ -139,7 +139,7 @@ def test_a_password_in_the_hubs_address_is_masked_on_every_exit(how):
     with Hub() as hub:
         hub.intercept = lambda request: request.reply(403, X_Error_Code="GatedRepo")
         address = hub.url.replace("://", "://me:hunter2@")
-        variables = {"MODEL_NAME": "acme/gated", "HF_ENDPOINT": address}
+        variables = {"MODEL_NAME": "acme/gated", "HF_ENDPOINT": address, "BASE_PATH": None}
         if how == "queue":
             with Endpoint(**variables) as endpoint:
                 said = endpoint.runsync(GREEDY)["error"] + endpoint.log

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from vllm_worker import environment
+from vllm_worker.commands.doctor_parsers import parsers_report
 from vllm_worker.disk import format_size, nearest_existing
 from vllm_worker.engine.device import find_device
 from vllm_worker.errors import WorkerError
@@ -61,7 +62,9 @@ def _examine(environ: dict[str, str]) -> Report:
         if any(model["error"] for model in report["models"]):
             return {**report, "error": None}
         plans = {p.wanted.key: with_promises(p.plan) for p in planned if isinstance(p.plan, Plan)}
-        check_it_can_run(settings, facts, plans, find_device(settings.variables).gpus)
+        device = find_device(settings.variables)
+        check_it_can_run(settings, facts, plans, device.gpus)
+        report["parsers"] = parsers_report(settings, facts, device, plans)
     except WorkerError as error:
         return {**report, "error": error.to_dict()}
     return {**report, "ok": True, "error": None}
@@ -147,6 +150,10 @@ def _lines(report: Report) -> Iterator[str]:
         elif model["download_bytes"]:
             size = format_size(model["download_bytes"])
             yield f"A worker would fetch {size}. Fix: none needed; `vllm-worker fetch` does it now."
+    if parsers := report.get("parsers"):
+        tools, reasoning = parsers["tools"] or "none", parsers["reasoning"] or "none"
+        yield f"tool parser: {tools}; reasoning parser: {reasoning}"
+        yield from (f"  {note}" for note in parsers["notes"])
     yield from (f"warning: {warning}" for warning in report["warnings"])
     if report["ok"] and not any(model["download_bytes"] for model in report["models"]):
         yield "Ready to start."

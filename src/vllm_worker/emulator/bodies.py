@@ -1,5 +1,6 @@
 """Reading request bodies within the platform's size limits, and refusing in JSON."""
 
+import base64
 import json
 import math
 from typing import Any, NoReturn
@@ -27,6 +28,27 @@ async def read_object(request: web.Request, limit: int) -> dict[str, Any]:
     if not isinstance(body, dict):
         raise refusal("the body must be a JSON object")
     return body
+
+
+async def read_form(request: web.Request, limit: int) -> dict[str, Any]:
+    """An upload as JSON can carry it: each file in base64."""
+    try:
+        form = await request.clone(client_max_size=limit * 3 // 4).post()
+    except web.HTTPRequestEntityTooLarge:
+        raise refusal(f"in base64, the upload is over the limit of {limit // MB} MB") from None
+    except ValueError as error:
+        raise refusal(f"the body is not a valid form: {error}") from None
+    fields: dict[str, Any] = {}
+    for name, part in form.items():
+        if isinstance(part, web.FileField):
+            with part.file:
+                part = part.file.read()
+        text = part if isinstance(part, str) else base64.b64encode(part).decode()
+        if name.endswith("[]"):
+            fields.setdefault(name.removesuffix("[]"), []).append(text)
+        else:
+            fields[name] = text.lower() == "true" if name == "stream" else text
+    return fields
 
 
 def seconds_from_ms(value: object, name: str) -> float:

@@ -6,6 +6,7 @@ from aiohttp import web
 
 from vllm_worker.emulator import bodies
 from vllm_worker.emulator.queue import Job, JobQueue, Status
+from vllm_worker.emulator.webhooks import checked_webhook
 
 logger = logging.getLogger(__name__)
 
@@ -88,10 +89,12 @@ class ClientApi:
         timeout = bodies.seconds_from_ms(
             policy.get("executionTimeout", EXECUTION_TIMEOUT_MS), "policy.executionTimeout"
         )
-        unused = (body.keys() - {"input", "policy"}) | (policy.keys() - {"executionTimeout"})
+        unused = (body.keys() - {"input", "policy", "webhook"}) | (
+            policy.keys() - {"executionTimeout"}
+        )
         if unused:
             logger.warning("the local endpoint does not act on %s", sorted(unused))
-        return self._queue.submit(body["input"], timeout)
+        return self._queue.submit(body["input"], timeout, checked_webhook(body.get("webhook")))
 
     def _find(self, request: web.Request) -> Job:
         job = self._queue.jobs.get(request.match_info["job"])

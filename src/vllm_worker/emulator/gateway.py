@@ -21,7 +21,11 @@ class Gateway:
 
     async def _forward(self, request: web.Request) -> web.StreamResponse:
         job_input: dict[str, Any] = {"openai_route": "/" + request.match_info["path"]}
-        if request.body_exists:
+        if request.query_string:
+            job_input["openai_route"] += "?" + request.rel_url.raw_query_string
+        if request.content_type == "multipart/form-data":
+            job_input["openai_input"] = await bodies.read_form(request, bodies.RUNSYNC_LIMIT)
+        elif request.body_exists:
             job_input["openai_input"] = await bodies.read_object(request, bodies.RUNSYNC_LIMIT)
         job = self._queue.submit(job_input, EXECUTION_TIMEOUT_MS / 1000)
         try:

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
+from vllm_worker.emulator.webhooks import Webhooks
+
 RETENTION_SECONDS = 30 * 60
 MAX_HAND_OUTS = 2
 # One heartbeat can predate the job; two in a row without it cannot.
@@ -46,6 +48,7 @@ class Changes:
 class Job:
     input: Any
     execution_timeout: float
+    webhook: str | None = None
     id: str = field(default_factory=lambda: str(uuid.uuid4()))
     status: Status = Status.IN_QUEUE
     queued_at: float = field(default_factory=time.monotonic)
@@ -88,9 +91,10 @@ class JobQueue:
         self.workers: set[str] = set()
         self.totals: Counter[str] = Counter()
         self.changes = Changes()
+        self.webhooks = Webhooks()
 
-    def submit(self, job_input: Any, execution_timeout: float) -> Job:
-        job = Job(job_input, execution_timeout)
+    def submit(self, job_input: Any, execution_timeout: float, webhook: str | None = None) -> Job:
+        job = Job(job_input, execution_timeout, webhook)
         self.jobs[job.id] = job
         self.waiting.append(job)
         self.changes.announce()
@@ -118,6 +122,10 @@ class JobQueue:
         job.status, job.result, job.ended_at = status, result, time.monotonic()
         self.totals[status] += 1
         self._set_timer(job, RETENTION_SECONDS, lambda job: self.jobs.pop(job.id))
+        if job.webhook:
+            self.webhooks.call(
+                job.webhook, job.describe() | {"input": job.input, "webhook": job.webhook}
+            )
         job.changes.announce()
 
     def cancel(self, job: Job) -> None:

@@ -51,6 +51,7 @@ class LocalEndpoint:
 
     async def close(self) -> None:
         await self._runner.cleanup()
+        await self.queue.webhooks.close()
 
     def worker_variables(self, worker_id: str) -> dict[str, str]:
         """What the platform sets in a worker's container. The SDK fills in the `$` words."""

@@ -48,6 +48,7 @@ logger = logging.getLogger(__name__)
 
 _APP = "vllm.entrypoints.launchers.app"
 _APP_STATE = "vllm.entrypoints.launchers.api_server.app_state"
+_FRONT = "vllm_worker.engine.front.fitting"
 
 
 def on_cpu() -> bool:
@@ -88,6 +89,7 @@ class Engine:
     def __init__(self, *, guards_media: bool = True, own_adapters: Mapping[str, Path] = {}) -> None:
         self._own_adapters = own_adapters
         self.app: Any = None
+        self._api: Any = None  # vLLM's own app, which `app` may wrap
         self.processes = NewProcesses()
         self._guards_media = guards_media
         self.steps = 0
@@ -134,7 +136,10 @@ class Engine:
                 loop.call_soon_threadsafe(on_launch)
 
         def build() -> Any:
-            with spawning_if_need_be(), forking_the_engine(config, (_APP, _APP_STATE), launched):
+            with (
+                spawning_if_need_be(),
+                forking_the_engine(config, (_APP, _APP_STATE, _FRONT), launched),
+            ):
                 return AsyncLLMEngine.from_vllm_config(
                     config,
                     usage_context=UsageContext.OPENAI_API_SERVER,
@@ -150,13 +155,15 @@ class Engine:
         phase_done("engine")
 
         tasks = await self._llm.get_supported_tasks()
-        self.app = importlib.import_module(_APP).build_app(args, tasks, self._llm.model_config)
+        api = self._api = importlib.import_module(_APP).build_app(
+            args, tasks, self._llm.model_config
+        )
         # vLLM's handler for engine errors tells its HTTP server to exit, and fails without one.
-        self.app.state.server = SimpleNamespace(should_exit=False)
-        init_app_state = importlib.import_module(_APP_STATE).init_app_state
-        await init_app_state(self._llm, self.app.state, args, tasks)
-        await self._lifespan.enter_async_context(self.app.router.lifespan_context(self.app))
-        self.adapters = EngineAdapters(self._llm, self.app.state.openai_serving_models)
+        api.state.server = SimpleNamespace(should_exit=False)
+        await importlib.import_module(_APP_STATE).init_app_state(self._llm, api.state, args, tasks)
+        await self._lifespan.enter_async_context(api.router.lifespan_context(api))
+        self.app = importlib.import_module(_FRONT).fit_front(api, self._llm)
+        self.adapters = EngineAdapters(self._llm, api.state.openai_serving_models)
         for name, path in self._own_adapters.items():
             await self.adapters.load(name, path)
         if self._guards_media:
@@ -164,6 +171,14 @@ class Engine:
 
             install_media_guard()
         phase_done("app")
+
+    def add_route(self, path: str, answer: Callable[[], Any]) -> None:
+        self._api.add_api_route(path, answer, response_model=None)
+
+    def parse_tool_calls(self, parser_name: str) -> None:
+        from vllm_worker.engine.front.tool_calls import parse_tool_calls
+
+        parse_tool_calls(self._api, parser_name)
 
     def _step_counter(self) -> type:
         engine = self
@@ -196,7 +211,7 @@ class Engine:
     @property
     def routes(self) -> dict[str, frozenset[str]]:
         routes: dict[str, frozenset[str]] = {}
-        for route in self.app.routes:
+        for route in self._api.routes:
             if methods := getattr(route, "methods", None):
                 routes[route.path] = routes.get(route.path, frozenset()) | methods
         return routes

@@ -4,7 +4,10 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable, MutableMapping, Sequence
+from contextvars import ContextVar
 from typing import Any, Protocol
+
+from vllm_worker.errors import WorkerError
 
 logger = logging.getLogger(__name__)
 
@@ -19,6 +22,9 @@ JSON_HEADERS: Headers = ((b"content-type", b"application/json"),)
 # The loop holds tasks weakly, and an aborted call winds down after its caller has gone.
 _running: set[asyncio.Task[None]] = set()
 
+# How the code that we put inside vLLM's app knows whose request it works for.
+current_call: ContextVar["Call | None"] = ContextVar("current_call", default=None)
+
 
 class Outgoing(Protocol):
     @property
@@ -29,6 +35,10 @@ class Outgoing(Protocol):
     def query(self) -> str: ...
     @property
     def body(self) -> bytes: ...
+    @property
+    def has_tools(self) -> bool: ...
+    @property
+    def prompts(self) -> int: ...
 
 
 class Reader(Protocol):
@@ -43,8 +53,16 @@ class Call:
     """Runs by itself and feeds `reader`, so generation never waits for delivery."""
 
     def __init__(
-        self, app: App, request: Outgoing, reader: Reader, headers: Headers = JSON_HEADERS
+        self,
+        app: App,
+        request: Outgoing,
+        reader: Reader,
+        headers: Headers = JSON_HEADERS,
+        job: object = None,
     ) -> None:
+        self.request = request
+        self.job = job or self  # the calls of one job have one share of the engine
+        self.first_token_at: float | None = None  # on the monotonic clock
         self.finished = False
         self.error: BaseException | None = None
         self._reader = reader
@@ -92,8 +110,11 @@ class Call:
         self._news.set()
 
     async def _run(self, app: App, scope: Message) -> None:
+        current_call.set(self)
         try:
             await app(scope, self._receive, self._send)
+        except WorkerError as error:
+            self.abort(error)
         except Exception as error:
             # The reader has the 500 reply or sees the cut. The text could quote the prompt.
             logger.error("vLLM raised %s while serving a request", type(error).__name__)

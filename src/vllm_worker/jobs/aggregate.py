@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from vllm_worker.jobs import limits
+from vllm_worker.jobs.batch import batch_output
 from vllm_worker.jobs.event_log import EventLog
 from vllm_worker.jobs.request import Json, Output
 from vllm_worker.jobs.token_stream import extend
@@ -43,6 +44,12 @@ class _PlainLog:
         return list(self._outputs)
 
 
+class _BatchLog(_PlainLog):
+    def outputs(self) -> list[Output]:
+        chunks: list[Any] = self._outputs
+        return [batch_output([result for chunk in chunks for result in chunk["results"]])]
+
+
 class _TokenLog:
     """One output in the `tokens` shape, with each choice's text as one string."""
 
@@ -52,7 +59,7 @@ class _TokenLog:
         self.size = 0
 
     def add(self, output: Json) -> None:
-        self._last = output
+        self._last |= output
         while len(self._choices) < len(output["choices"]):
             self._choices.append({"tokens": [], "finish_reason": None})
             self.size += 160  # a choice's keys and finish reason
@@ -78,5 +85,7 @@ def _log_for(first: Any) -> "_TokenLog | EventLog | _PlainLog":
     if isinstance(first, str):
         is_sse = first.startswith(("data: ", "event: ", ": "))
         return EventLog(as_text=True) if is_sse else _PlainLog()
-    is_batch = first.keys() - {"failure"} == {"choices", "usage"}
-    return _TokenLog() if is_batch else _PlainLog()
+    if first.keys() == {"results", "failed", "usage"}:
+        return _BatchLog()
+    is_native = first.keys() - {"failure", "warnings"} == {"choices", "usage"}
+    return _TokenLog() if is_native else _PlainLog()

@@ -11,6 +11,7 @@ from vllm_worker.jobs.refusals import invalid, refuse
 from vllm_worker.jobs.request import JobContext
 
 _MAX_MESSAGE_CHARACTERS = 1500
+NO_TOOL_PARSER = "tool-call-parser"
 _RETRY = "Send the job again. If this repeats, see the worker's log."
 # vLLM reports each validation fault as the repr of a dict.
 _FAULT = re.compile(r"""'loc': (['"])(.*?)\1, 'msg': (['"])(.*?)\3(?:, '|\})""")
@@ -20,9 +21,11 @@ _CLASS_NAME = re.compile(r"\.[A-Z]\w+")
 _ECHOED_VALUE = re.compile(r" \(parameter=.*\)$", re.DOTALL)
 _PYTHON_REPR = re.compile(r":? \{'.*|:? <_?[a-z][\w.]* object[^>]*>", re.DOTALL)
 _TOO_LONG = re.compile(r"maximum (context|model) length|max_model_len|longer than the max", re.I)
+_VLLM_LIMIT = re.compile(r"VLLM_MAX_|Maximum file size|exceeds maximum|exceeds the maximum", re.I)
 _MEDIA_REFUSED = re.compile(r"not a public address|allowed-local-media-path|allowed domains")
 _MEDIA_FAILED = re.compile(
     r"Failed to (fetch media|load image)|Cannot connect to host|identify image|, url='|data URL"
+    r"|unsupported audio file|corrupted audio"
 )
 
 
@@ -40,7 +43,9 @@ def from_reply(status: int, body: bytes, context: JobContext) -> WorkerError:
             status = detail["code"]
         detail = detail.get("message")
     message = _readable(detail) if isinstance(detail, str) else ""
-    return _classify(status, message or f"vLLM gave no reason (status {status}).", context)
+    error = _classify(status, message or f"vLLM gave no reason (status {status}).", context)
+    status = status if status >= 400 else 500
+    return WorkerError(error.code, error.message, error.hint, error.blame, status)
 
 
 def cut_short() -> WorkerError:
@@ -69,6 +74,9 @@ def _classify(status: int, message: str, context: JobContext) -> WorkerError:
     if status == 404 and "model" in message:
         names = ", ".join(dict.fromkeys((context.served_model, *context.other_models)))
         return refuse(Code.UNKNOWN_MODEL, message, f'Leave "model" out, or use one of: {names}.')
+    if _VLLM_LIMIT.search(message):
+        hint = "Send less at once. docs/jobs.md names the variable that raises each limit."
+        return refuse(Code.LIMIT_EXCEEDED, message, hint)
     if _MEDIA_REFUSED.search(message):
         return refuse(
             Code.MEDIA_REFUSED,
@@ -95,7 +103,6 @@ def _classify(status: int, message: str, context: JobContext) -> WorkerError:
     if _TOO_LONG.search(message):
         hint = "Shorten the prompt or lower max_tokens; the owner can raise MAX_MODEL_LEN."
         return refuse(Code.CONTEXT_TOO_LONG, message, hint)
-    if "tool-call-parser" in message:
-        hint = "The endpoint's owner must set ENABLE_AUTO_TOOL_CHOICE=true and TOOL_CALL_PARSER."
-        return refuse(Code.UNSUPPORTED_FIELD, message, hint)
+    if NO_TOOL_PARSER in message and context.no_tools_because:
+        return refuse(Code.UNSUPPORTED_FIELD, *context.no_tools_because)
     return invalid(message, "Correct the request; sent again as it is, it will fail again.")

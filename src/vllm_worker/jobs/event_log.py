@@ -87,7 +87,7 @@ def _find_delta(event: Json) -> tuple[Hashable, Json, str] | None:
     kind = event.get("type")
     if kind is None:
         choices = event.get("choices") or []
-        if len(choices) != 1 or event.get("prompt_token_ids"):
+        if len(choices) != 1 or event.get("prompt_token_ids") or "warnings" in event:
             return None
         choice = choices[0]
         for name, value in choice.items():

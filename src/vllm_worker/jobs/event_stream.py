@@ -11,6 +11,7 @@ from vllm_worker.jobs.whole_reply import Usage, read_usage
 
 # Bare quotes cannot occur inside a JSON string, so generated text never matches.
 _USAGE = b'"usage":{'
+_DATA = b"data: {"
 
 
 class EventStream:
@@ -18,9 +19,13 @@ class EventStream:
         self._route = request.route
         self._hide_usage = request.hide_usage
         self._as_text = as_text
+        self._warnings = request.warnings
         self.usage: Usage | None = None
 
     def present(self, events: bytes) -> Output | None:
+        if self._warnings and _DATA in events:
+            addition = b'"warnings":%s,' % msgspec.json.encode(self._warnings)
+            events, self._warnings = events.replace(_DATA, _DATA + addition, 1), ()
         if _USAGE in events:
             events = b"".join(map(self._note_usage, events.split(sse.END)[:-1]))
         if self._as_text:

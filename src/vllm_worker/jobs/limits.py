@@ -58,11 +58,11 @@ def too_deep() -> WorkerError:
     )
 
 
-def check_size(body: bytes) -> None:
-    if len(body) > MAX_REQUEST_BYTES:
+def check_size(size: int) -> None:
+    if size > MAX_REQUEST_BYTES:
         raise refuse(
             Code.LIMIT_EXCEEDED,
-            f"The request is {len(body):,} bytes; the limit is {MAX_REQUEST_BYTES:,}.",
+            f"The request is {size:,} bytes; the limit is {MAX_REQUEST_BYTES:,}.",
             "Split it, or send media by URL.",
         )
 
@@ -79,7 +79,7 @@ def encode_body(body: Json) -> bytes:
         ) from None
     except (TypeError, ValueError, OverflowError):
         raise invalid("The input holds a value that is not JSON.", "Send plain JSON.") from None
-    check_size(encoded)
+    check_size(len(encoded))
     return encoded
 
 
@@ -124,3 +124,9 @@ def result_too_large(what: str = "The result", limit: int = MAX_RESULT_BYTES) ->
         f"{what} is larger than the platform carries ({round(limit / 1e6)} MB).",
         "Ask for less in one job: fewer inputs, choices, tokens or logprobs.",
     )
+
+
+def check_batch(items: int) -> None:
+    if items > MAX_SEQUENCES:
+        message = f"The batch has {items:,} items; the limit is {MAX_SEQUENCES:,}."
+        raise refuse(Code.LIMIT_EXCEEDED, message, "Spread them over several jobs.")

@@ -1,10 +1,19 @@
 """A native job (`prompt` or `messages`) as the body of an OpenAI request."""
 
+from dataclasses import dataclass
 from typing import Any
 
-from vllm_worker.codes import Code
 from vllm_worker.errors import WorkerError
-from vllm_worker.jobs.refusals import invalid, quote, refuse, unknown_field
+from vllm_worker.jobs.leniency import (
+    NATIVE_FIELDS,
+    drop_strangers,
+    drop_unknown_model,
+    field_name,
+    fit_max_tokens,
+    known_names,
+)
+from vllm_worker.jobs.prompt_lists import check_prompt_list
+from vllm_worker.jobs.refusals import invalid, refuse, unknown_field
 from vllm_worker.jobs.request import CHAT, COMPLETIONS, JobContext, Json
 from vllm_worker.jobs.structured import translate_structured_output
 from vllm_worker.jobs.values import as_object, as_type, put, unquote
@@ -12,34 +21,52 @@ from vllm_worker.jobs.values import as_object, as_type, put, unquote
 DEFAULT_PROMPT_TOKENS = 100
 
 SHAPE_FIELDS = ("prompt", "messages", "openai_route", "openai_input", "route", "body", "method")
-_NATIVE_FIELDS = ("prompt", "messages", "sampling_params", "apply_chat_template")
 # Old clients still send these. Chunks now size themselves, and a whole reply has both formats.
 OLD_FIELDS = ("max_batch_size", "min_batch_size", "batch_size_growth_factor", "use_openai_format")
 
 
-def native_body(job: Json, context: JobContext) -> tuple[str, Json]:
-    """The route and the body."""
-    fields = _flatten(job)
+@dataclass(frozen=True)
+class Native:
+    route: str
+    body: Json
+    warnings: list[str]
+    chats: list[str]  # prompts that each become a chat; `body` then has no messages
+
+
+def read_native(job: Json, context: JobContext) -> Native:
+    warnings: list[str] = []
+    fields = _flatten(job, warnings)
     route, content = _take_content(fields, context)
     translate_structured_output(fields, route)
     _translate_sampling_params(fields, route)
+    drop_strangers(fields, route, context, warnings)
+    drop_unknown_model(fields, context, warnings)
     known = context.facts.request_fields[route]
-    for name, value in fields.items():
-        if name not in known:
-            raise _not_a_field(name, route, context)
-        fields[name] = as_type(name, value, known[name])
+    fields = {name: as_type(name, value, known[name]) for name, value in fields.items()}
+    fit_max_tokens(fields, context, warnings)
     if route == COMPLETIONS and fields.get("max_tokens") is None:
         fields["max_tokens"] = DEFAULT_PROMPT_TOKENS
-    return route, fields | content
+    chats = content.pop("chats", [])
+    return Native(route, fields | content, warnings, chats)
 
 
-def _flatten(job: Json) -> Json:
+def _flatten(job: Json, warnings: list[str]) -> Json:
     """One level, so that a field is honoured on either side of `sampling_params`."""
     fields = {name: value for name, value in job.items() if value is not None}
-    for group in ("sampling_params", "extra_body"):
-        for name, value in as_object(group, fields.pop(group, None)).items():
-            if value is not None:
-                put(fields, name, value)
+    for name, value in as_object("sampling_params", fields.pop("sampling_params", None)).items():
+        if value is None:
+            continue
+        if name in fields and unquote(fields[name]) != unquote(value):
+            # As in worker-vllm, which reads these few from the top level and the rest from here.
+            outer_wins = name in (*NATIVE_FIELDS, "stream")
+            winner = "at the top level" if outer_wins else 'in "sampling_params"'
+            warnings.append(f"{field_name(name)} is given twice; the one {winner} is used.")
+            if outer_wins:
+                continue
+        fields[name] = value
+    for name, value in as_object("extra_body", fields.pop("extra_body", None)).items():
+        if value is not None:
+            put(fields, name, value)
     for name in OLD_FIELDS:
         fields.pop(name, None)
     return fields
@@ -62,8 +89,9 @@ def _take_content(fields: Json, context: JobContext) -> tuple[str, Json]:
         if templated:
             return CHAT, {"messages": [{"role": "user", "content": content}]}
         return COMPLETIONS, {"prompt": content}
-    if name == "prompt" and isinstance(content, list) and not templated:
-        return COMPLETIONS, {"prompt": content}
+    if name == "prompt" and isinstance(content, list):
+        check_prompt_list(content, text_only=templated)
+        return (CHAT, {"chats": content}) if templated else (COMPLETIONS, {"prompt": content})
     raise invalid(
         f'"{name}" is neither text nor a list of messages.',
         'Send "prompt": "text", or "messages": [{"role": "user", "content": "text"}].',
@@ -80,12 +108,8 @@ def _translate_sampling_params(fields: Json, route: str) -> None:
         put(fields, "vllm_xargs", fields.pop("extra_args"))
     if unquote(fields.get("detokenize")) is True:
         del fields["detokenize"]
-    if "best_of" in fields and unquote(fields.pop("best_of")) != unquote(fields.get("n", 1)):
-        raise refuse(
-            Code.UNSUPPORTED_FIELD,
-            '"best_of" differs from "n", and vLLM no longer picks among candidates.',
-            'Ask for "n" choices with "logprobs", and pick one yourself.',
-        )
+    if "best_of" in fields and unquote(fields["best_of"]) == unquote(fields.get("n", 1)):
+        del fields["best_of"]
     logprobs = unquote(fields.get("logprobs"))
     if route == CHAT:
         if type(logprobs) is int:
@@ -100,25 +124,9 @@ def _translate_sampling_params(fields: Json, route: str) -> None:
         del fields["logprobs"]
 
 
-def _known_names(route: str, context: JobContext) -> set[str]:
-    return {*_NATIVE_FIELDS, *context.facts.request_fields[route]}
-
-
-def _not_a_field(name: str, route: str, context: JobContext) -> WorkerError:
-    if name in context.facts.request_fields[CHAT]:
-        message, hint = "applies to a chat only", 'Send "messages", or set "apply_chat_template".'
-    elif name in context.facts.request_fields[COMPLETIONS]:
-        message, hint = "applies to a plain prompt only", 'Send "prompt", or remove it.'
-    elif name in context.facts.sampling_params:
-        message, hint = "is a sampling parameter that vLLM does not take per request", "Remove it."
-    else:
-        return unknown_field(name, _known_names(route, context))
-    return refuse(Code.UNSUPPORTED_FIELD, f"{quote(name)} {message}.", hint)
-
-
 def _nothing_to_run(fields: Json, context: JobContext) -> WorkerError:
-    shapes = 'Send "prompt", "messages", "openai_route" with "openai_input", or "route".'
-    known = _known_names(CHAT, context) | _known_names(COMPLETIONS, context) | {*SHAPE_FIELDS}
+    shapes = 'Send "prompt", "messages", "batch", "openai_route" with "openai_input", or "route".'
+    known = known_names(CHAT, context) | known_names(COMPLETIONS, context) | {*SHAPE_FIELDS}
     for name in fields:
         if name not in known and not name.startswith("guided_"):
             error = unknown_field(name, SHAPE_FIELDS)

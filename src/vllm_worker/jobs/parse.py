@@ -4,15 +4,24 @@ import json
 import logging
 from dataclasses import replace
 
+from vllm_worker.codes import Code
 from vllm_worker.jobs import limits
-from vllm_worker.jobs.native import OLD_FIELDS, SHAPE_FIELDS, native_body
-from vllm_worker.jobs.refusals import invalid, nearest, unknown_field
-from vllm_worker.jobs.request import CHAT, COMPLETIONS, JobContext, Json, Request
+from vllm_worker.jobs.native import OLD_FIELDS, SHAPE_FIELDS, read_native
+from vllm_worker.jobs.prompt_lists import check_prompt_list
+from vllm_worker.jobs.refusals import invalid, nearest, refuse, unknown_field
+from vllm_worker.jobs.request import AUDIO, CHAT, COMPLETIONS, RESPONSES, JobContext, Json, Request
 from vllm_worker.jobs.routes import INFERENCE_ROUTES, Target, find_target
 from vllm_worker.jobs.structured import translate_structured_output
 from vllm_worker.jobs.values import as_object, as_type, put, unquote
 
 logger = logging.getLogger(__name__)
+
+
+def as_job(job_input: object) -> Json:
+    job = as_object("input", job_input)
+    if job.keys() == {"input"} and isinstance(job["input"], dict):
+        return job["input"]  # the SDK's clients wrap their argument, and so did the caller
+    return job
 
 
 def parse_job(job_input: object, context: JobContext, *, stream: bool | None = None) -> Request:
@@ -22,9 +31,7 @@ def parse_job(job_input: object, context: JobContext, *, stream: bool | None = N
     default of a native job; a route's body is an API's own, and keeps that API's default.
     """
     limits.check_values(job_input)
-    job = as_object("input", job_input)
-    if job.keys() == {"input"} and isinstance(job["input"], dict):
-        job = job["input"]  # the SDK's clients wrap their argument, and so did the caller
+    job = as_job(job_input)
     if job.get("openai_route") or job.get("openai_input"):
         return _routed(job, "openai_route", "openai_input", context, stream)
     if job.get("route"):
@@ -34,9 +41,9 @@ def parse_job(job_input: object, context: JobContext, *, stream: bool | None = N
 
 def parse_http(method: str, path: str, query: str, body: bytes, context: JobContext) -> Request:
     """The same limits and translations for a call that comes over HTTP."""
-    limits.check_size(body)
+    limits.check_size(len(body))
     target = find_target(f"{path}?{query}", method.upper(), bool(body), context)
-    is_upload = target.route.startswith("/v1/audio/")
+    is_upload = target.route in AUDIO and not body.lstrip().startswith(b"{")
     if not body or is_upload or target.route not in INFERENCE_ROUTES:
         return replace(_request(target, None), body=body)
     try:
@@ -51,7 +58,8 @@ def parse_http(method: str, path: str, query: str, body: bytes, context: JobCont
 
 
 def _native(job: Json, context: JobContext, stream: bool | None) -> Request:
-    route, body = native_body(job, context)
+    native = read_native(job, context)
+    route, body = native.route, native.body
     if stream:
         body.setdefault("stream", True)
     elif stream is False:
@@ -63,7 +71,13 @@ def _native(job: Json, context: JobContext, stream: bool | None) -> Request:
         body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
     else:
         hide_usage = _ask_for_usage(body, route)
-    return _request(target, body, native=True, hide_usage=hide_usage)
+    request = _request(target, body, hide_usage=hide_usage)
+    if native.chats:
+        prompts, _ = limits.count_sequences(body | {"prompt": native.chats})
+        limits.check_size(prompts * len(request.body))
+        chats = (body | {"messages": [{"role": "user", "content": text}]} for text in native.chats)
+        request = replace(request, prompts=prompts, chats=tuple(map(limits.encode_body, chats)))
+    return replace(request, native=True, warnings=tuple(native.warnings))
 
 
 def _routed(
@@ -117,8 +131,21 @@ def _prepared(body: Json, target: Target, context: JobContext) -> Json:
             if body.get(name) is not None and types <= {"array", "object", "null"}:
                 body[name] = as_type(name, body[name], types)
         translate_structured_output(body, target.route)
+        if target.route == COMPLETIONS and isinstance(body.get("prompt"), list):
+            check_prompt_list(body["prompt"])
+        if target.route == RESPONSES and unquote(body.get("background")) is True:
+            _check_background(context)
         body["model"] = body.get("model") or context.served_model
     return body
+
+
+def _check_background(context: JobContext) -> None:
+    if not context.allows_background:
+        raise refuse(
+            Code.UNSUPPORTED_FIELD,
+            '"background" would outlast its job, and a worker with no job is paused or stopped.',
+            "Leave it out: a job sent to /run is in the background already.",
+        )
 
 
 def _ask_for_usage(body: Json, route: str) -> bool:
@@ -133,9 +160,7 @@ def _ask_for_usage(body: Json, route: str) -> bool:
     return True
 
 
-def _request(
-    target: Target, body: Json | None, *, native: bool = False, hide_usage: bool = False
-) -> Request:
+def _request(target: Target, body: Json | None, *, hide_usage: bool = False) -> Request:
     prompts, choices_per_prompt = limits.count_sequences(body or {})
     return Request(
         method=target.method,
@@ -143,8 +168,8 @@ def _request(
         query=target.query,
         route=target.route,
         body=b"" if body is None else limits.encode_body(body),
-        model=model if isinstance(model := (body or {}).get("model"), str) else None,
-        native=native,
+        model=model if isinstance(model := (body or {}).get("model"), str) else target.model,
+        has_tools=bool((body or {}).get("tools")),
         prompts=prompts,
         choices_per_prompt=choices_per_prompt,
         hide_usage=hide_usage,

@@ -9,6 +9,7 @@ from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.jobs import engine_errors, limits, sse
 from vllm_worker.jobs.event_stream import EventStream
 from vllm_worker.jobs.request import (
+    AUDIO,
     CHAT,
     COMPLETIONS,
     MESSAGES,
@@ -30,8 +31,7 @@ _ABORTED = b'"finish_reason":"abort"'
 _FAILURES = (b'data: {"error"', b"event: error\n", b"event: response.failed\n", _ABORTED)
 _DONE = re.compile(re.escape(sse.DONE + sse.END))
 _LAST_EVENTS = {
-    CHAT: _DONE,
-    COMPLETIONS: _DONE,
+    **dict.fromkeys((CHAT, COMPLETIONS, *AUDIO), _DONE),
     MESSAGES: re.compile(b"event: message_stop\n"),
     RESPONSES: re.compile(rb"event: response\.(completed|incomplete)\n"),
 }

@@ -38,7 +38,10 @@ class Relay(Presenter):
             return
         if not self.status:
             raise engine_errors.cut_short()
-        outputs.append(body := bytes(self._buffer))
+        body = bytes(self._buffer)
+        if self.has_failed and engine_errors.NO_TOOL_PARSER.encode() in body:
+            raise engine_errors.from_reply(self.status, body, self._context)  # we know the reason
+        outputs.append(body)
         try:
             self._whole_usage = read_usage(
                 {"usage": msgspec.json.decode(body, type=_Counted).usage}

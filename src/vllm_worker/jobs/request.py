@@ -12,6 +12,8 @@ CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 MESSAGES = "/v1/messages"
 RESPONSES = "/v1/responses"
+ONE_MODEL = "/v1/models/{model}"
+AUDIO = ("/v1/audio/transcriptions", "/v1/audio/translations")
 
 
 class RequestFacts(Protocol):
@@ -35,6 +37,9 @@ class JobContext:
     has_chat_template: bool = True
     other_models: tuple[str, ...] = ()  # further served names and LoRA adapters
     has_adapters: bool = False
+    context_length: int | None = None
+    no_tools_because: tuple[str, str] | None = None  # a message and a hint
+    allows_background: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,3 +54,6 @@ class Request:
     prompts: int = 1
     choices_per_prompt: int = 1
     hide_usage: bool = False  # usage was asked for by us, for the log, and not by the caller
+    has_tools: bool = False
+    warnings: tuple[str, ...] = ()
+    chats: tuple[bytes, ...] = field(default=(), repr=False)  # in place of `body`: one a prompt

@@ -3,22 +3,36 @@
 import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from urllib.parse import unquote, urlencode
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import WorkerError
 from vllm_worker.jobs.refusals import invalid, nearest, quote, refuse
-from vllm_worker.jobs.request import CHAT, COMPLETIONS, MESSAGES, RESPONSES, JobContext
+from vllm_worker.jobs.request import (
+    AUDIO,
+    CHAT,
+    COMPLETIONS,
+    MESSAGES,
+    ONE_MODEL,
+    RESPONSES,
+    JobContext,
+)
 
 # Lists of what is open, not of what is closed: a route that a new vLLM adds starts closed.
 INFERENCE_ROUTES = frozenset(
     {CHAT, f"{CHAT}/batch", COMPLETIONS, RESPONSES, MESSAGES, f"{MESSAGES}/count_tokens"}
     | {"/v1/embeddings", "/v2/embed", "/pooling", "/classify", "/generative_scoring"}
     | {"/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank", "/cohere/v2/chat"}
-    | {"/tokenize", "/detokenize", "/v1/audio/transcriptions", "/v1/audio/translations"}
+    | {"/tokenize", "/detokenize", *AUDIO}
 )
 _OPEN_ROUTES = INFERENCE_ROUTES | {
     *("/v1/models", "/health", "/ping", "/version", "/load", "/metrics", "/tokenizer_info"),
-    *("/worker/status", RESPONSES + "/{response_id}", RESPONSES + "/{response_id}/cancel"),
+    *(
+        "/worker/status",
+        ONE_MODEL,
+        RESPONSES + "/{response_id}",
+        RESPONSES + "/{response_id}/cancel",
+    ),
 }
 
 _PATH = re.compile(r"(/[\w~:@-][\w.~:@-]*)+", re.ASCII)
@@ -32,6 +46,7 @@ class Target:
     path: str
     query: str
     route: str
+    model: str | None = None  # if the path names one
 
 
 def find_target(address: str, method: str | None, has_body: bool, context: JobContext) -> Target:
@@ -43,6 +58,11 @@ def find_target(address: str, method: str | None, has_body: bool, context: JobCo
             "The route is too long, or its query holds characters that a URL cannot.",
             f"Percent-encode the query and keep it under {_MAX_TARGET_CHARACTERS} characters.",
         )
+    model = None
+    if path.startswith(models := "/v1/models/") and ONE_MODEL in context.routes:
+        # A model's name may hold anything, so it goes on as a parameter and not as a path.
+        model = unquote(path.removeprefix(models).encode(errors="replace"))
+        path, query = f"{models}-", urlencode({"name": model})
     route = _match(path, context)
     if route is None:
         raise _unknown_route(path, context)
@@ -62,7 +82,7 @@ def find_target(address: str, method: str | None, has_body: bool, context: JobCo
             f"{route} does not take the method {quote(method)}.",
             f"Use {' or '.join(sorted(methods))}.",
         )
-    return Target(method, path, query, route)
+    return Target(method, path, query, route, model)
 
 
 def _match(path: str, context: JobContext) -> str | None:

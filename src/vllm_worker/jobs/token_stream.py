@@ -60,6 +60,7 @@ class TokenStream:
         self._prompt_tokens = [0] * request.prompts
         self._output_tokens = [0] * self._count
         self._finish_reasons: list[str | None] = [None] * self._count
+        self._warnings = list(request.warnings)
         self._totals: Usage | None = None
         self._reported: Usage | None = None
 
@@ -123,4 +124,7 @@ class TokenStream:
 
     def _output(self, choices: list[Json]) -> Json:
         self._reported = usage = self.usage
-        return {"choices": choices, "usage": {"input": usage[0], "output": usage[1]}}
+        output: Json = {"choices": choices, "usage": {"input": usage[0], "output": usage[1]}}
+        if self._warnings:
+            output["warnings"], self._warnings = self._warnings, []
+        return output

@@ -34,6 +34,8 @@ def whole_output(body: bytes, content_type: str, request: Request, context: JobC
         raise engine_errors.cut_short()
     if request.native:
         _add_native_keys(reply)
+    if request.warnings:
+        reply["warnings"] = list(request.warnings)
     return reply
 
 

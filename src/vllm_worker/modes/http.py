@@ -59,7 +59,7 @@ def _listen(settings: Settings) -> list[socket.socket]:
 
 async def _start(starter: Starter, settings: Settings, listeners: list[socket.socket]) -> Worker:
     """A fault that a restart would not cure is shown to callers, and checked again for a while."""
-    lobby = Lobby(listeners, STARTING)
+    lobby = Lobby(listeners, STARTING, settings.health_check_path)
     give_up_at = None
     while True:
         try:
@@ -73,7 +73,8 @@ async def _start(starter: Starter, settings: Settings, listeners: list[socket.so
                 raise
             logger.error("%s", error)
             lobby.close()
-            lobby = Lobby(listeners, _for_anyone(error) if settings.api_key else error)
+            shown = _for_anyone(error) if settings.api_key else error
+            lobby = Lobby(listeners, shown, settings.health_check_path)
         await asyncio.sleep(min(_SECONDS_BETWEEN_CHECKS, remaining))
 
 

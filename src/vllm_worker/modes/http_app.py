@@ -16,15 +16,6 @@ from vllm_worker.worker import Worker
 
 # RunPod's load balancer stops at 30 MB. This bounds memory where there is none in front.
 _MAX_BODY_BYTES = 32 * 2**20
-_STATUS: dict[str, HTTPStatus] = {
-    Code.UNAUTHORIZED: HTTPStatus.UNAUTHORIZED,
-    Code.UNKNOWN_ROUTE: HTTPStatus.NOT_FOUND,
-    Code.UNKNOWN_MODEL: HTTPStatus.NOT_FOUND,
-    Code.ROUTE_NOT_ALLOWED: HTTPStatus.FORBIDDEN,
-    Code.METHOD_NOT_ALLOWED: HTTPStatus.METHOD_NOT_ALLOWED,
-    Code.LIMIT_EXCEEDED: HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
-    Code.REQUEST_TIMEOUT: HTTPStatus.GATEWAY_TIMEOUT,
-}
 # These describe one connection or one encoding of the body, and vLLM is given another.
 _NOT_FORWARDED = frozenset(
     {b"connection", b"keep-alive", b"te", b"trailer", b"transfer-encoding", b"upgrade", b"expect"}
@@ -49,10 +40,8 @@ class _Client:
         if relay and (event := relay.error_output(error)) is not None:
             await self.write(relay.status, relay.headers, event)
             return
-        ours = error.blame is Blame.REQUEST
-        default = HTTPStatus.BAD_REQUEST if ours else HTTPStatus.SERVICE_UNAVAILABLE
         headers = [(b"content-type", b"application/json")]
-        await self.write(_STATUS.get(error.code, default), headers, error_body(error))
+        await self.write(error.status, headers, error_body(error))
 
     async def close(self) -> None:
         if self._begun:
@@ -67,7 +56,7 @@ class HttpApp:
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         client, job = _Client(send), None
         try:
-            if scope["path"] != "/ping":
+            if scope["path"] not in ("/ping", self._worker.settings.health_check_path):
                 with RunningJob(f"http-{next(self._numbers)}") as job:
                     await self._forward(scope, receive, client, job)
             elif self._worker.fault:

@@ -30,8 +30,8 @@ def error_body(error: WorkerError) -> bytes:
 
 
 class Lobby:
-    def __init__(self, listeners: Sequence[socket.socket], error: WorkerError) -> None:
-        self._child = Child("answers HTTP", functools.partial(_serve, listeners, error))
+    def __init__(self, listeners: Sequence[socket.socket], error: WorkerError, ping: str) -> None:
+        self._child = Child("answers HTTP", functools.partial(_serve, listeners, error, ping))
         self._child.receive()
 
     def close(self) -> None:
@@ -41,7 +41,9 @@ class Lobby:
         self._child.stop()
 
 
-def _serve(listeners: Sequence[socket.socket], error: WorkerError, report: Report) -> None:
+def _serve(
+    listeners: Sequence[socket.socket], error: WorkerError, ping: str, report: Report
+) -> None:
     class Answer(BaseHTTPRequestHandler):
         timeout = 1
 
@@ -49,7 +51,8 @@ def _serve(listeners: Sequence[socket.socket], error: WorkerError, report: Repor
             # Closing on an unread body resets the connection before the client reads the reply.
             length = self.headers.get("Content-Length", "")
             self.rfile.read(min(int(length), _MAX_DRAINED_BYTES) if length.isdecimal() else 0)
-            waiting = error.code == STARTING.code and self.path.partition("?")[0] == "/ping"
+            is_ping = self.path.partition("?")[0] in ("/ping", ping)
+            waiting = is_ping and error.code == STARTING.code
             body = b"" if waiting else error_body(error)
             self.send_response(HTTPStatus.NO_CONTENT if waiting else HTTPStatus.SERVICE_UNAVAILABLE)
             if body:

@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 RETRY_PAUSES = (0.05, 0.25, 0.5, *[1.0] * 300)
 _POST_SECONDS = 20.0
 _SLOWEST_BYTES_PER_SECOND = 100_000
+_SURELY_SMALL_ENOUGH = 1_000_000
 _WORTH_RETRYING = frozenset({408, 425, 429})
 _REFUSED = Code.RESULT_REFUSED
 
@@ -87,24 +88,21 @@ class Delivery:
     async def _stream(self, outputs: Outputs, aggregate: Aggregate) -> Result | None:
         # The next output is asked for only after this one is accepted. That keeps their order,
         # holds one chunk per job through an outage, and lets the source merge what piles up.
-        refusal: WorkerError | None = None
-        first, result = True, None
+        streams, result = True, None
         async for output in outputs:
             if isinstance(output, Result):
                 result = output
                 continue
             try:
-                if refusal:
-                    raise refusal
                 aggregate.add(output)
-                await self._send(self._sdk.post_chunk, {"output": output})
+                if streams:
+                    await self._send(self._sdk.post_chunk, {"output": output})
             except WorkerError as error:
-                if not (first and error.code == _REFUSED):
+                if error.code != _REFUSED:
                     await self._interrupt(outputs, error)
                     raise
-                # A whole reply can be too big for a chunk and still fit the result.
-                refusal = error
-            first = False
+                # Later chunks would leave a hole in the stream. The result still has them all.
+                streams = False
         return result
 
     async def _interrupt(self, outputs: Outputs, error: WorkerError) -> None:
@@ -137,12 +135,7 @@ class Delivery:
                 cause, status = describe_failure(error), getattr(error, "status", 0)
                 if 400 <= status < 500 and status not in _WORTH_RETRYING:
                     logger.warning("job %s: %d bytes refused: %s", self._job_id, len(body), cause)
-                    raise WorkerError(
-                        _REFUSED,
-                        f"The platform refused {len(body):,} bytes of output with {cause}.",
-                        "Ask for less in one job: fewer tokens, choices, inputs or logprobs.",
-                        Blame.REQUEST,
-                    ) from None
+                    raise _refusal(len(body), cause) from None
                 if attempt == 0:
                     logger.warning("job %s: delivery failed (%s); retrying", self._job_id, cause)
             await asyncio.sleep(pause)
@@ -152,6 +145,14 @@ class Delivery:
             "Send the job again.",
             Blame.HOST,
         )
+
+
+def _refusal(size: int, cause: str) -> WorkerError:
+    message = f"The platform refused {size:,} bytes of output with {cause}."
+    if size < _SURELY_SMALL_ENOUGH:
+        return WorkerError(_REFUSED, message, "Send the job again.", Blame.HOST)
+    hint = "Ask for less in one job: fewer tokens, choices, inputs or logprobs."
+    return WorkerError(_REFUSED, message, hint, Blame.REQUEST)
 
 
 def describe_failure(error: Exception) -> str:

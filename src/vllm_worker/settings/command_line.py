@@ -153,7 +153,9 @@ def _apply(draft: Draft, option: str, value: object, source: str) -> None:
 
 def _unknown(draft: Draft, option: str, source: str) -> None:
     variable = option.lstrip("-").replace("-", "_").upper()
-    if variable in IGNORED:
+    if variable == "VLLM_RELEASE":  # worker-vllm's configs note the release that they were tried on
+        draft.warnings.append(f"{source} is ignored: vLLM {draft.facts.vllm_version} is installed.")
+    elif variable in IGNORED:
         draft.warnings.append(f"{source} is ignored. {IGNORED[variable]}")
     elif variable in TRANSLATED:
         draft.faults.append(f"{source} is gone from vLLM; use {TRANSLATED[variable]}.")

@@ -10,6 +10,7 @@ from vllm_worker.flag_names import FlagName
 from vllm_worker.logs import is_secret
 from vllm_worker.settings.lora import parse_lora_modules
 from vllm_worker.settings.values import BadValue, convert
+from vllm_worker.variable_text import clean
 
 _LONGEST_SHOWN = 200
 # vLLM reads "any string" here, but without a plugin it refuses all but its own, and late.
@@ -17,6 +18,7 @@ _PLUGIN_FLAGS = {
     FlagName.TOOL_CALL_PARSER: FlagName.TOOL_PARSER_PLUGIN,
     FlagName.REASONING_PARSER: FlagName.REASONING_PARSER_PLUGIN,
 }
+_PARSER_WORDS = {"auto": "auto", **dict.fromkeys(("off", "none", "false"), "off")}
 
 
 def shorten(text: str, longest: int = _LONGEST_SHOWN) -> str:
@@ -49,6 +51,8 @@ class Draft:
     def give(self, name: str, value: object, source: str) -> None:
         """Take a flag as the user gave it, over any earlier value."""
         typed = self.read(self.facts.flags[name], value, source)
+        if name in _PLUGIN_FLAGS:
+            typed = _PARSER_WORDS.get(clean(str(value)).lower(), typed) if value else typed
         if typed is not None:
             self.put(name, typed, source)
 

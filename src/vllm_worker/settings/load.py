@@ -18,6 +18,7 @@ from vllm_worker.settings.chat_template import load_chat_template
 from vllm_worker.settings.draft import Draft, describe_fault
 from vllm_worker.settings.hub_url import split_hub_url
 from vllm_worker.settings.model import OWN_VARIABLES, Settings
+from vllm_worker.settings.parsers import settle_parsers
 from vllm_worker.settings.paths import follow_pod_paths, lora_source
 from vllm_worker.settings.values import TEXT, BadValue, convert
 from vllm_worker.variable_text import (
@@ -33,10 +34,7 @@ _OWN_NAMES = {name for variable in OWN_VARIABLES.values() for name in variable.n
 _OWN_NAMES |= {names.CONFIG_FILE, names.EXTRA_ARGS}
 # Fields of Settings that vLLM's spelling of flags can set too.
 _ALSO_FLAGS = (FlagName.MODEL, FlagName.HF_TOKEN)
-_NEEDS = {
-    FlagName.ENABLE_AUTO_TOOL_CHOICE: FlagName.TOOL_CALL_PARSER,
-    FlagName.ENABLE_LOG_OUTPUTS: FlagName.ENABLE_LOG_REQUESTS,
-}
+_NEEDS = {FlagName.ENABLE_LOG_OUTPUTS: FlagName.ENABLE_LOG_REQUESTS}
 
 
 def load_settings(environ: Mapping[str, str], facts: Facts) -> Settings:
@@ -53,6 +51,7 @@ def load_settings(environ: Mapping[str, str], facts: Facts) -> Settings:
         if draft.flags.get(FlagName.NNODES, 1) > 1:
             draft.faults.append("LORA_SOURCES works on one node only; use LORA_MODULES.")
         draft.put(FlagName.ENABLE_LORA, True, draft.sources["lora_sources"])
+    own |= settle_parsers(draft)
     _check_flags(draft)
     if draft.faults:
         raise _invalid(draft.faults)
@@ -190,6 +189,8 @@ def _refine_own(field: str, value: Any) -> Any:
         return _repo_on_main(value, "revision in adapter_config.json")
     if field == "allowed_routes":
         return ["/" + route.lstrip("/") for route in value]
+    if field == "health_check_path":
+        return "/" + value.partition("?")[0].lstrip("/")
     if field == "api_key":
         return _token(value)
     if field == "host" and value != "localhost":

@@ -187,6 +187,10 @@ class Settings(BaseModel):
         int | None,
         Variable("PORT_HEALTH", _PORT, "The port for `/ping`.", default="`PORT`", listener=True),
     ] = None
+    health_check_path: Annotated[
+        str,
+        Variable("HEALTH_CHECK_PATH", TEXT, "A path that answers as `/ping` does.", listener=True),
+    ] = "/ping"
     api_key: Annotated[
         SecretStr | None,
         Variable("API_KEY VLLM_API_KEY", TEXT, "The bearer token to require.", listener=True),
@@ -194,6 +198,9 @@ class Settings(BaseModel):
 
     # The vLLM flags that the user set, by snake_case name, as JSON values.
     flags: Mapping[str, Any] = Field(default_factory=dict)
+    # For requests with tools alone: a parser's name, "auto" or "off". None leaves all to the flags.
+    tool_parser: str | None = "auto"
+    chooses_reasoning_parser: bool = False
     on_platform: bool = False
     # The rest of the owner's environment, for the variables that other libraries define.
     variables: Mapping[str, str] = Field(default_factory=dict, repr=False)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_worker import __version__
 from vllm_worker.adapter_pool import AdapterPool
+from vllm_worker.environment import is_switched_on
 from vllm_worker.facts import Facts
 from vllm_worker.flag_names import FlagName
 from vllm_worker.jobs import JobContext
@@ -12,6 +13,7 @@ from vllm_worker.settings import Settings
 from vllm_worker.startup.cluster import Cluster
 from vllm_worker.startup.files import Files
 from vllm_worker.startup.model_files import Models, access_for
+from vllm_worker.startup.parsers import Parsers
 from vllm_worker.startup.phases import Phases
 from vllm_worker.store.adapter_sources import AdapterSources, Base
 from vllm_worker.worker import Worker
@@ -28,6 +30,7 @@ def assemble_worker(
     engine: "Engine",
     cluster: Cluster,
     phases: Phases,
+    parsers: Parsers,
 ) -> Worker:
     served, *aliases = settings.flags[FlagName.SERVED_MODEL_NAME]
     description = {
@@ -36,13 +39,17 @@ def assemble_worker(
         "model": served,
         "context_length": engine.context_length,
         "files": files.models.report,
+        FlagName.TOOL_CALL_PARSER: parsers.tools or flags.get(FlagName.TOOL_CALL_PARSER),
+        FlagName.REASONING_PARSER: flags.get(FlagName.REASONING_PARSER),
     }
 
     async def status() -> dict[str, Any]:
         timing = {"seconds": round(phases.total, 2), "phases": phases.seconds}
         return worker.status() | {"startup": timing | {"cache": files.cache_state}}
 
-    engine.app.add_api_route("/worker/status", status, response_model=None)
+    engine.add_route("/worker/status", status)
+    if parsers.tools:
+        engine.parse_tool_calls(parsers.tools)
     adapters = [adapter["name"] for adapter in settings.flags.get(FlagName.LORA_MODULES, ())]
     context = JobContext(
         served_model=served,
@@ -54,6 +61,9 @@ def assemble_worker(
         raw_openai_output=settings.raw_openai_output,
         allowed_routes=settings.allowed_routes,
         has_chat_template=files.models.has_chat_template,
+        context_length=engine.context_length,
+        no_tools_because=parsers.no_tools_because,
+        allows_background=is_switched_on(settings.variables, "VLLM_ENABLE_RESPONSES_API_STORE"),
     )
     pool = _adapter_pool(settings, flags, files.models, engine)
     worker = Worker(settings, engine, context, description, cluster.lost_node, pool)

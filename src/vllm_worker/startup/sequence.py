@@ -23,6 +23,7 @@ from vllm_worker.startup.files import FilePreparation
 from vllm_worker.startup.fitness import FitnessCheck
 from vllm_worker.startup.library_environment import prepare_for_engine, prepare_for_store
 from vllm_worker.startup.model_files import places_for, warn_if_moved
+from vllm_worker.startup.parsers import ParserChoice, subject_of
 from vllm_worker.startup.phases import Phases
 from vllm_worker.startup.recovery import Launch, Recovery
 from vllm_worker.worker import Worker
@@ -91,6 +92,7 @@ class Sequence:
 
         if not cluster.is_head:
             cluster.follow(to_argv(flags, facts))
+        choice = ParserChoice(settings, subject_of(flags, files.models.config), cache)
         launch = Launch(
             flags=flags,
             chosen=settings.flags,
@@ -100,7 +102,7 @@ class Sequence:
             is_cache_warm=files.cache_state in ("hit", "local"),
             is_early=not files.is_whole,
         )
-        flags = self._recovery.flags_for(launch)
+        flags = self._recovery.flags_for(launch) | choice.reasoning_flags()
         argv = to_argv(flags | graphs_for(flags, settings.flags), facts)
         names, own = settings.flags[FlagName.SERVED_MODEL_NAME], files.models.own_adapter
         engine = Engine(
@@ -118,12 +120,13 @@ class Sequence:
             raise
         self._recovery.note_success()
         preparation.stop()
+        parsers = choice.finish()
         if FlagName.MAX_MODEL_LEN not in settings.flags:
             logger.info("context length: %d tokens, the most that fits", engine.context_length)
 
         _in_background(lambda: cache.publish(files.models.identity, files.cache_listing))
         _in_background(lambda: warn_if_moved(files.models, settings))
-        return assemble_worker(settings, facts, flags, files, engine, cluster, phases)
+        return assemble_worker(settings, facts, flags, files, engine, cluster, phases, parsers)
 
 
 def _can_start_early(settings: Settings, facts: Facts) -> bool:

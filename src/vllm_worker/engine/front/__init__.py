@@ -1,0 +1,1 @@
+"""What the worker adds to vLLM's app once that is built. Importing these modules loads vLLM."""

@@ -1,0 +1,117 @@
+"""Turns a JSON request for transcription or translation into the upload that vLLM takes."""
+
+import base64
+import binascii
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from starlette.responses import JSONResponse
+from urllib3 import encode_multipart_formdata
+from vllm import envs
+from vllm.multimodal.media import MediaConnector
+
+from vllm_worker.codes import Code
+from vllm_worker.engine.call import App, Message, Receive, Send
+from vllm_worker.errors import WorkerError
+
+_URL = re.compile(r"[a-z]+://|data:|file:", re.IGNORECASE)
+_FIELD = re.compile(r"[a-z_]+(\[\])?")
+_SEND_IT_SO = 'Send "file" as base64, as a base64 data: URL, or as a public URL.'
+
+
+class _NotFetched(Exception):
+    pass
+
+
+class _Bytes:
+    """For vLLM's connector, in place of a decoder."""
+
+    def get_max_bytes(self) -> int:
+        return int(envs.VLLM_MAX_AUDIO_CLIP_FILESIZE_MB * 2**20)
+
+    def load_bytes(self, data: bytes) -> bytes:
+        return data
+
+    def load_base64(self, media_type: str, data: str) -> bytes:
+        return _decode(data)
+
+    def load_file(self, path: Path) -> bytes:
+        with path.open("rb") as file:
+            return file.read(self.get_max_bytes() + 1)
+
+
+def taking_audio_as_json(app: App, model_config: Any) -> App:
+    connector = MediaConnector(
+        allowed_local_media_path=model_config.allowed_local_media_path,
+        allowed_media_domains=model_config.allowed_media_domains,
+    )
+
+    async def wrapped(scope: Message, receive: Receive, send: Send) -> None:
+        headers = dict(scope["headers"])
+        is_json = headers.get(b"content-type") == b"application/json"
+        if not (is_json and scope["path"].startswith("/v1/audio/")):
+            await app(scope, receive, send)
+            return
+        try:
+            fields = msgspec.json.decode((await receive())["body"] or b"{}", type=dict)
+        except msgspec.DecodeError:
+            raise WorkerError(Code.INVALID_REQUEST, "The body is not JSON.", _SEND_IT_SO) from None
+        try:
+            audio = await _audio_of(fields.pop("file", None), connector)
+        except _NotFetched as error:  # answered as vLLM answers for an image
+            reply = JSONResponse({"error": {"message": str(error), "code": 400}}, 400)
+            await reply(scope, receive, send)
+            return
+        body, content_type = encode_multipart_formdata([*_form(fields), ("file", ("audio", audio))])
+        headers |= {b"content-type": content_type.encode(), b"content-length": b"%d" % len(body)}
+        unread: list[Message] = [{"type": "http.request", "body": body}]
+
+        async def receive_form() -> Message:
+            return unread.pop() if unread else await receive()
+
+        await app({**scope, "headers": list(headers.items())}, receive_form, send)
+
+    return wrapped
+
+
+async def _audio_of(file: object, connector: Any) -> bytes:
+    if not (file and isinstance(file, str)):
+        raise WorkerError(Code.INVALID_REQUEST, '"file" is missing, or is not text.', _SEND_IT_SO)
+    if not _URL.match(file := file.strip()):
+        return _decode(file)
+    try:
+        timeout = envs.VLLM_AUDIO_FETCH_TIMEOUT
+        return bytes(await connector.load_from_url_async(file, _Bytes(), fetch_timeout=timeout))
+    except WorkerError:
+        raise
+    except Exception as error:
+        raise _NotFetched(f"Failed to fetch media: {str(error) or type(error).__name__}") from None
+
+
+def _decode(text: str) -> bytes:
+    # The `base64` command breaks lines, and URL-safe encoders change two letters and the padding.
+    compact = "".join(text.split()).rstrip("=")
+    try:
+        return base64.b64decode(compact + "=" * (-len(compact) % 4), b"-_", validate=True)
+    except (binascii.Error, ValueError):
+        message = '"file" is neither base64 nor a URL. A path means nothing to the worker.'
+        raise WorkerError(Code.MEDIA_UNREADABLE, message, _SEND_IT_SO) from None
+
+
+def _form(fields: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    if (options := fields.pop("stream_options", None)) and isinstance(options, dict):
+        fields |= {f"stream_{name}": value for name, value in options.items()}
+    for name, value in fields.items():
+        if not _FIELD.fullmatch(name):
+            raise WorkerError(
+                Code.UNKNOWN_FIELD, "A field's name is none of this route's.", "Remove it."
+            )
+        if name == "timestamp_granularities":
+            name += "[]"
+        for item in value if isinstance(value, list) else [value]:
+            if item is not None:
+                yield name, item if isinstance(item, str) else json.dumps(item)

@@ -1,0 +1,26 @@
+"""Which of the tool and reasoning parsers the worker chooses, and which the flags name."""
+
+from typing import Any
+
+from vllm_worker.flag_names import FlagName
+from vllm_worker.settings.draft import Draft
+
+
+def settle_parsers(draft: Draft) -> dict[str, Any]:
+    """The fields of Settings. Takes from the flags the words that vLLM does not know."""
+    flags = draft.flags
+    tools = flags.get(FlagName.TOOL_CALL_PARSER)
+    reasoning = flags.get(FlagName.REASONING_PARSER)
+    enabled = flags.get(FlagName.ENABLE_AUTO_TOOL_CHOICE)
+    if reasoning in ("auto", "off"):
+        del flags[FlagName.REASONING_PARSER]
+    if tools in (None, "auto", "off"):
+        flags.pop(FlagName.TOOL_CALL_PARSER, None)
+        if enabled:
+            del flags[FlagName.ENABLE_AUTO_TOOL_CHOICE]
+        if enabled and tools == "off":
+            draft.warnings.append("ENABLE_AUTO_TOOL_CHOICE is ignored: TOOL_CALL_PARSER is off.")
+        tools = tools or ("off" if enabled is False else "auto")
+    elif enabled is not None:
+        tools = None if enabled else "off"
+    return {"tool_parser": tools, "chooses_reasoning_parser": reasoning == "auto"}

@@ -1,0 +1,117 @@
+import json
+
+import pytest
+
+from testbed.harness import Endpoint
+from testbed.real_models import write_small_model
+from testbed.tokenizers import write_tokenizer
+from tests.engine import chat_templates as templates
+from tests.features.support import QUESTION, chat_text
+from tests.support import COMMAND, Process
+from vllm_worker.engine.parsers.subject import Subject
+from vllm_worker.facts import load_facts
+from vllm_worker.settings import load_settings
+
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}}
+NOTHING = {"type": "object", "properties": {}, "additionalProperties": False}
+TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]
+CALL = "<tool_call>\n<function=weather>\n<parameter=city>\nParis\n</parameter>\n"
+CALL += "</function>\n</tool_call>"
+
+
+def chosen(folder, template, model_type="llama"):
+    from vllm_worker.engine.parsers.choosing import choose
+
+    return choose(Subject(tokenizer=write_tokenizer(folder, template), model_type=model_type))
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize(
+    ("template", "model_type", "tools", "reasoning"),
+    [
+        ("HERMES", "llama", "hermes", None),  # a fine-tune's template outweighs its family
+        ("QWEN3", "qwen3", "hermes", "qwen3"),
+        ("QWEN_XML", "qwen3_moe", "qwen3_coder", None),
+        ("LLAMA", "llama", "llama3_json", None),
+        ("PYTHONIC", "gemma3", "pythonic", None),
+        ("MISTRAL", "mistral", "mistral", None),
+        ("DEEPSEEK", "deepseek_v3", "deepseek_v31", None),
+        ("GLM", "glm4_moe", "glm45", None),
+        ("KIMI", "deepseek_v3", "kimi_k2", None),
+        ("ALWAYS_THINKS", "deepseek_v3", None, "deepseek_r1"),
+        ("UNKNOWN_FORM", "a_later_family", None, None),
+    ],
+)
+def test_the_template_decides(tmp_path, template, model_type, tools, reasoning):
+    choice = chosen(tmp_path, getattr(templates, template), model_type)
+    assert (choice.tools, choice.reasoning) == (tools, reasoning)
+
+
+@pytest.mark.parametrize(
+    ("variables", "for_tools", "for_all"),
+    [
+        ({}, "auto", None),
+        ({"TOOL_CALL_PARSER": "Auto", "ENABLE_AUTO_TOOL_CHOICE": "false"}, "auto", None),
+        ({"ENABLE_AUTO_TOOL_CHOICE": "true"}, "auto", None),
+        ({"ENABLE_AUTO_TOOL_CHOICE": "false"}, "off", None),
+        ({"TOOL_CALL_PARSER": "none"}, "off", None),
+        ({"VLLM_EXTRA_ARGS": "--tool-call-parser off"}, "off", None),
+        ({"TOOL_CALL_PARSER": "hermes"}, "hermes", "hermes"),
+        ({"TOOL_CALL_PARSER": "hermes", "ENABLE_AUTO_TOOL_CHOICE": "1"}, None, "hermes"),
+    ],
+)
+def test_the_settings_that_name_or_stop_it(variables, for_tools, for_all):
+    settings = load_settings(variables, load_facts())
+    assert (settings.tool_parser, settings.flags.get("tool_call_parser")) == (for_tools, for_all)
+
+
+@pytest.mark.engine
+def test_a_worker_calls_tools_with_no_settings_and_changes_no_other_reply(tmp_path):
+    import anthropic
+
+    template = templates.QWEN_XML.replace("{{ m.content", templates._THOUGHT + "{{ m.content")
+    model = write_small_model(tmp_path / "model", vocab_size=49280)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (tmp_path / "model" / name).unlink()
+    write_tokenizer(tmp_path / "model", template)
+    variables = {"MODEL_NAME": model, "LOCAL_CACHE_DIR": str(tmp_path / "local")}
+    with Endpoint(**variables) as worker:
+        client = worker.wait_ready().openai_client()
+        forced = {"structured_outputs": {"choice": [CALL]}}
+        chat = {"model": model, "messages": QUESTION, "max_tokens": 200, "extra_body": forced}
+        [call] = client.chat.completions.create(**chat, tools=TOOLS).choices[0].message.tool_calls
+        assert json.loads(call.function.arguments) == {"city": "Paris"}
+        chunks = client.chat.completions.create(**chat, tools=TOOLS, stream=True)
+        parts = [part.function for c in chunks for part in c.choices[0].delta.tool_calls or ()]
+        assert "".join(part.arguments or "" for part in parts) == call.function.arguments
+        assert client.chat.completions.create(**chat).choices[0].message.content == CALL
+        assert chat_text(client.chat.completions.create(**chat, stream=True)) == CALL
+
+        flat = [{"type": "function", **TOOLS[0]["function"]}]
+        reply = client.responses.create(model=model, input="Hi", tools=flat, extra_body=forced)
+        assert [item.type for item in reply.output] == ["function_call"]
+        claude = anthropic.Anthropic(base_url=f"{worker.url}/openai", api_key="-")
+        message = claude.messages.create(
+            model=model,
+            messages=QUESTION,
+            max_tokens=900,
+            tools=[{"name": "now", "input_schema": NOTHING, "strict": True}],
+            tool_choice={"type": "tool", "name": "now", "disable_parallel_tool_use": True},
+            extra_body={"temperature": 0},
+        )
+        assert (message.content[-1].type, message.content[-1].name) == ("tool_use", "now")
+        assert "tool parser: qwen3_coder, chosen by trial" in worker.log
+        assert "REASONING_PARSER=auto" in worker.log
+
+    with Process([*COMMAND, "doctor"], **variables) as doctor:
+        assert doctor.wait() == 0
+        assert "tool parser: qwen3_coder" in doctor.stdout
+        assert "trying" not in doctor.stderr  # the worker's choice was kept
+
+    with Endpoint(**variables, REASONING_PARSER="auto") as worker:
+        chat["extra_body"] = {"logit_bias": {"100": 100}, "max_tokens": 2}
+        message = (
+            worker.wait_ready().openai_client().chat.completions.create(**chat).choices[0].message
+        )
+        assert (bool(message.reasoning), message.content) == (True, None)
+        assert "reasoning parser: qwen3, chosen from the start-up cache" in worker.log
