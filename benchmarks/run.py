@@ -10,7 +10,17 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from benchmarks import adapters, arrival, chart, cuda_start, layers, loop, servers, throughput
+from benchmarks import (
+    adapters,
+    arrival,
+    chart,
+    cuda_start,
+    isolation,
+    layers,
+    loop,
+    servers,
+    throughput,
+)
 from benchmarks.servers import Server
 from testbed.harness import MODEL
 from vllm_worker.engine.device import find_device
@@ -18,8 +28,8 @@ from vllm_worker.engine.device import find_device
 WARM, EMPTY = "s to first result, model on the volume", "s to first result, empty volume"
 MEMORY = "MB of memory (PSS)"
 POST_LATENCY = 0.15
-MODULES = {"cuda": cuda_start, "arrival": arrival, "adapters": adapters}
-PARTS = ["start", "throughput", "loop", *MODULES]
+MODULES = {"cuda": cuda_start, "arrival": arrival, "adapters": adapters, "sharing": isolation}
+PARTS = ["start", "throughput", "loop", *MODULES, "isolation"]
 
 
 class Results:
@@ -161,6 +171,8 @@ def main() -> None:
 
     print(f"{args.model} on {find_device(os.environ)}: medians (range), {args.rounds} rounds\n")
     print(results.table(), end="\n\n")
+    if "isolation" in args.only:
+        print(*isolation.table(), "", sep="\n")
     if "start" not in args.only:
         return
     for row in (WARM, EMPTY):

@@ -1,13 +1,15 @@
-"""A seeded soak on real vLLM: `python -m benchmarks.soak [--jobs 2000] [--seed 0]`.
+"""A seeded soak on real vLLM: `python -m benchmarks.soak [--jobs 10000] [--seed 0]`.
 
-Mixed jobs, a tenth cancelled and a tenth bad, run through engine kills and platform outages.
+Mixed jobs, a tenth cancelled and a tenth bad or heavy, run through kills, pauses and outages.
 Exits with 1 unless every job ends in one final state, every COMPLETED job holds the text that its
 prompt gives when run alone, and memory stays flat.
 """
 
 import argparse
 import json
+import os
 import random
+import signal
 import statistics
 import sys
 import time
@@ -19,6 +21,8 @@ from typing import Any
 import psutil
 
 from testbed.harness import START_TIMEOUT, Endpoint, error_of, native_text
+from testbed.heavy_jobs import as_text, history, schema, words
+from testbed.real_models import small_model
 
 CLIENTS = 40  # more than the worker's 30 slots, so a queue stands
 SUBJECTS = ("rivers", "bread", "chess", "Mars", "owls", "glass", "jazz", "trains", "tea", "snow")
@@ -37,12 +41,36 @@ BAD_JOBS: tuple[Any, ...] = (
     {"openai_route": "/v1/completions", "openai_input": {"model": "other", "prompt": "x"}},
     {"openai_input": {"messages": [{"role": "user", "content": 5}]}},
 )
+# One bad job in five is one of these instead, as JSON text. True if it must be served.
+HEAVY_JOBS: tuple[tuple[str | None, bool], ...] = (
+    (None, False),
+    ('{"prompt": ' + "[" * 1500 + "]" * 1500 + "}", False),
+    ('{"prompt": "a", "seed": ' + "9" * 5000 + "}", False),
+    *(
+        (as_text(job), False)
+        for job in (
+            {"messages": [{"content": 5}] * 150_000},
+            {"messages": [{"content": 5}] * 6000},
+            {"prompt": [0.5] * 2_400_000},
+            {"prompt": words(1_800_000)},
+            {"prompt": [1234] * 2_000_000},
+            schema(20_000),
+            {"prompt": "a", "guided_json": {"$ref": "#"}},
+            {"prompt": "a", "guided_grammar": "root ::= root"},
+        )
+    ),
+    (as_text({"prompt": ["a"] * 200, "max_tokens": 1}), True),
+    (as_text({"prompt": "a", "n": 256, "max_tokens": 1}), True),
+    (as_text({"route": "/tokenize", "body": {"messages": history(5000)}}), True),
+)
 # (share of jobs sent, fault, seconds). The kills come early: memory is judged on the last worker.
 FAULTS = (
     (0.05, "outage", 3),
     (0.10, "kill", 0),
     (0.20, "kill", 0),
+    (0.28, "pause", 95),
     (0.35, "disconnect", 3),
+    (0.45, "pause", 5),
     (0.55, "outage", 60),
     (0.80, "disconnect", 1),
 )
@@ -76,6 +104,8 @@ class Trial:
     job_input: Any
     question: Question | None = None  # None for a bad job
     cancel_after: float | None = None
+    is_raw: bool = False
+    must_be_served: bool = False
     job_id: str = ""
     streamed: tuple[Any, ...] = ()
     first_final_state: str = ""
@@ -85,6 +115,10 @@ def plan(count: int, seed: int) -> list[Trial]:
     seeded = random.Random(seed)
     trials = []
     for index in range(count):
+        if index % 50 == 0:
+            text, served = seeded.choice(HEAVY_JOBS)
+            trials.append(Trial(text, is_raw=True, must_be_served=served))
+            continue
         if index % 10 == 0:
             trials.append(Trial(seeded.choice(BAD_JOBS)))
             continue
@@ -136,7 +170,11 @@ class Soak:
                     self._sample_memory()
 
     def _play(self, trial: Trial) -> None:
-        trial.job_id = self.endpoint.run(trial.job_input)
+        endpoint = self.endpoint
+        raw = trial.is_raw
+        trial.job_id = (
+            endpoint.run_raw(trial.job_input)[0] if raw else endpoint.run(trial.job_input)
+        )
         if trial.cancel_after is not None:
             time.sleep(trial.cancel_after)
             self.endpoint.cancel(trial.job_id)
@@ -144,6 +182,12 @@ class Soak:
         trial.first_final_state = self.endpoint.status(trial.job_id)["status"]
 
     def _inflict(self, fault: str, seconds: float) -> None:
+        if fault == "pause":
+            self.endpoint.worker_status()  # waits for a kill's replacement
+            os.killpg(self.endpoint.worker.pid, signal.SIGSTOP)
+            time.sleep(min(seconds, 2 * self.longest_outage))
+            os.killpg(self.endpoint.worker.pid, signal.SIGCONT)
+            return
         if fault != "kill":
             seconds = min(seconds, self.longest_outage)
             self.endpoint.outage(seconds, disconnect=fault == "disconnect")
@@ -178,10 +222,12 @@ class Soak:
                 return outcome, reply["error"]
             error = error_of(reply)
             killed = error["code"] == "engine_died" and error["retryable"]
-            refused = not trial.question and not error["retryable"]
+            refused = not (trial.question or trial.must_be_served or error["retryable"])
             sound = killed or (refused and error["code"] != "internal_error")
             return f"FAILED {error['code']}", None if sound else error["message"]
         if outcome == "CANCELLED" and trial.cancel_after is not None:
+            return outcome, None
+        if outcome == "COMPLETED" and trial.must_be_served:
             return outcome, None
         if outcome != "COMPLETED" or not trial.question:
             return outcome, "should not have ended so"
@@ -203,9 +249,9 @@ class Soak:
         }
 
 
-def soak(count: int, seed: int) -> dict[str, Any]:
+def soak(count: int, seed: int, model: str) -> dict[str, Any]:
     trials = plan(count, seed)
-    with Endpoint(restart=True) as endpoint:
+    with Endpoint(restart=True, MODEL_NAME=model, REQUEST_TIMEOUT="90") as endpoint:
         # A trial run gets a shorter outage, in proportion.
         run = Soak(endpoint.wait_ready(), longest_outage=60 * count / 2000)
         started = time.monotonic()
@@ -238,12 +284,13 @@ def soak(count: int, seed: int) -> dict[str, Any]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jobs", type=int, default=2000, help="200 or more")
+    parser.add_argument("--jobs", type=int, default=10_000, help="200 or more")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--model", help="default: a one-layer model of random weights")
     arguments = parser.parse_args()
     if arguments.jobs < 200:
         parser.error("--jobs must be 200 or more, or the faults run into each other")
-    report = soak(arguments.jobs, arguments.seed)
+    report = soak(arguments.jobs, arguments.seed, arguments.model or small_model())
     print(json.dumps(report, indent=2))
     return int(bool(report["problems"]))
 

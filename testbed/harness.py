@@ -13,6 +13,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -81,6 +82,20 @@ def native_text(outputs: Sequence[Any]) -> str:
     return "".join(
         "".join(output["choices"][0]["tokens"]) for output in outputs if output.get("choices")
     )
+
+
+@dataclass
+class _Raw:
+    text: str | None
+
+
+def _with_raw_inputs(jobs: Any) -> str:
+    if isinstance(jobs, list):
+        return f"[{','.join(map(_with_raw_inputs, jobs))}]"
+    if not isinstance(raw := jobs["input"], _Raw):
+        return json.dumps(jobs)
+    member = "" if raw.text is None else f'"input": {raw.text}, '
+    return f'{{{member}"id": "{jobs["id"]}"}}'
 
 
 class Endpoint:
@@ -171,6 +186,15 @@ class Endpoint:
 
     def run(self, job_input: object, **policy: object) -> str:
         return str(self._post("/run", {"input": job_input, "policy": policy})["id"])
+
+    def run_raw(self, *inputs: str | None) -> list[str]:
+        """Jobs for one hand-out, whose inputs are unchecked JSON text. None has no input."""
+
+        async def submit() -> list[str]:
+            self.local.worker_api.dumps = _with_raw_inputs
+            return [self.local.queue.submit(_Raw(text), 600).id for text in inputs]
+
+        return self._await(submit())
 
     def runsync(self, job_input: object, timeout: float = 120.0) -> dict[str, Any]:
         return self._post(f"/runsync?wait={timeout * 1000:.0f}", {"input": job_input})

@@ -44,7 +44,7 @@ def scripted_worker(variables: Mapping[str, str] = {}, app: App = word_by_word) 
     facts = load_facts()
     routes = dict.fromkeys(facts.request_fields, frozenset({"POST"}))
     context = JobContext(served_model="m", routes=routes, facts=facts)
-    engine: Any = SimpleNamespace(app=app, dead=False, steps=0, pending=0)
+    engine: Any = SimpleNamespace(app=app, dead=False, is_stopped=False, steps=0, pending=0)
     return Worker(load_settings(variables, facts), engine, context, {})
 
 

@@ -214,7 +214,7 @@ async def test_only_a_relayed_stream_ends_in_the_engines_error_event(relays):
     handling = handling_on(scripted_worker({"REQUEST_TIMEOUT": "0.05"}, App()), handler)
     last = None
     with contextlib.suppress(vllm_worker.WorkerError):
-        async for output in handling.run_job({"id": "j"}):
+        async for output in handling.run_job({"id": "j", "input": {}}):
             last = output
     assert last.get("failure", {}).get("code") == ("request_timeout" if relays else None)
 

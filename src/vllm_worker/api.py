@@ -54,7 +54,7 @@ async def _ask(job_input: object, stream: bool | None) -> AsyncGenerator[Any, No
         if (job := current_job.get()) is None or job.outcome == "completed":
             job = own.enter_context(RunningJob(None, logged=False))
             job.limit_to(worker.settings.request_timeout)
-        if batch := read_batch(job_input, stream=stream):
+        if batch := read_batch(job_input, worker.context, stream=stream):
             work = run_batch(batch, worker, job)
         else:
             request = parse_job(job_input, worker.context, stream=stream)

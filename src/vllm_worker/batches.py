@@ -15,9 +15,15 @@ from vllm_worker.worker import Worker
 
 
 async def run_batch(batch: Batch, worker: Worker, job: RunningJob) -> AsyncGenerator[Output, None]:
+    sequences = 0
+
     async def run_item(index: int) -> Json:
+        nonlocal sequences
         try:
             request = parse_job(batch.input_of(index), worker.context, stream=False)
+            own = request.prompts * request.choices_per_prompt
+            worker.context.limits.check("max_job_sequences", sequences + own, "sequences")
+            sequences += own
             exchange = worker.exchange(job, Presenter(request, worker.context))
             async with contextlib.aclosing(exchange) as outputs:
                 [output] = [output async for output in outputs]

@@ -62,6 +62,7 @@ async def ask_each_chat(
             while not finished:
                 await call.wait_for_news()
                 finished = call.finished
+                outer.reached_engine |= call.reached_engine
                 if isinstance(call.error, WorkerError):
                     raise call.error.about(f"Prompt {prompt}")
                 if events := joined.take(prompt, reply):

@@ -68,6 +68,7 @@ class FlagName(StrEnum):
     REASONING_PARSER_PLUGIN = auto()
     RESPONSE_ROLE = auto()
     REVISION = auto()
+    SCHEDULING_POLICY = auto()
     SEED = auto()
     SERVED_MODEL_NAME = auto()
     SKIP_TOKENIZER_INIT = auto()

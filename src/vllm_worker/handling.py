@@ -9,9 +9,11 @@ from typing import Any
 from vllm_worker import user_code
 from vllm_worker.errors import WorkerError
 from vllm_worker.jobs import Aggregate
+from vllm_worker.jobs.json_text import read_json
+from vllm_worker.jobs.refusals import invalid
 from vllm_worker.logs import logged_job_id
 from vllm_worker.running_job import RunningJob, current_job
-from vllm_worker.runpod_queue import Result
+from vllm_worker.runpod_queue import Result, Unread
 from vllm_worker.worker import Worker
 
 Job = Mapping[str, Any]
@@ -33,7 +35,12 @@ class Handling:
         outer = current_job.get()
         logged_job_id.set(job.get("id"))  # each job has a task of its own
         with RunningJob(job.get("id"), logged=self.logs_jobs) as running:
-            running.limit_to((await self.get_worker()).settings.request_timeout)
+            worker = await self.get_worker()
+            running.limit_to(worker.settings.request_timeout)
+            if "input" not in job:
+                raise invalid('The job has no "input".', 'Send {"input": {...}}.')
+            if isinstance(job["input"], Unread):
+                job = {**job, "input": read_json(job["input"].take(), worker.context)}
             current_job.set(running)
             output = None
             try:

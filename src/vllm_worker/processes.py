@@ -71,6 +71,11 @@ class NewProcesses:
     def pids(self) -> list[int]:
         return [process.pid for process in self._members()]
 
+    def any_stopped(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            return any(member.status() == psutil.STATUS_STOPPED for member in self._members())
+        return False
+
     def kill(self) -> None:
         _kill(self._members())
 

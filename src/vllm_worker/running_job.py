@@ -13,6 +13,7 @@ from contextvars import ContextVar
 from types import TracebackType
 from typing import Self, TypeVar
 
+from vllm_worker import awake
 from vllm_worker.codes import Code
 from vllm_worker.engine.call import Call
 from vllm_worker.errors import Blame, WorkerError
@@ -43,13 +44,13 @@ class RunningJob:
         self._first_output_at: float | None = None
         self._calls: dict[Call, Presenter] = {}
         self._usage: tuple[int, int] | None = None
-        self._timer: asyncio.TimerHandle | None = None
+        self._timer: awake.Timer | None = None
         self._warned: set[str] = set()
         self._guards: set[asyncio.Timeout] = set()
 
     def limit_to(self, seconds: float | None) -> None:
         if seconds:
-            self._timer = asyncio.get_running_loop().call_later(seconds, self._expire, seconds)
+            self._timer = awake.Timer(seconds, lambda: self._expire(seconds))
 
     async def guarded(self, step: Awaitable[T]) -> T:
         """Waits for something other than the engine, but not past the job's time."""

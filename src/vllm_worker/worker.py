@@ -12,9 +12,9 @@ from vllm_worker.adapter_pool import AdapterPool
 from vllm_worker.codes import Code
 from vllm_worker.engine import health
 from vllm_worker.engine.call import JSON_HEADERS, Call, Headers
-from vllm_worker.errors import WorkerError
+from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.fan_out import ask_each_chat
-from vllm_worker.jobs import JobContext, Output, Presenter
+from vllm_worker.jobs import JobContext, Output, Presenter, engine_errors
 from vllm_worker.jobs.refusals import quote
 from vllm_worker.running_job import RunningJob
 from vllm_worker.settings import Settings
@@ -58,6 +58,16 @@ class Worker:
             "engine_pids": self._engine.processes.pids(),
         }
 
+    def check_health(self) -> None:
+        """vLLM's own check passes for as long as the engine's process exists."""
+        if fault := self._engine_fault():
+            raise fault
+        if self._engine.is_stopped:
+            hint = "It is replaced once a job has waited for ENGINE_HANG_TIMEOUT."
+            raise WorkerError(
+                Code.ENGINE_HUNG, "The engine's process is stopped.", hint, Blame.HOST
+            )
+
     async def exchange(
         self, job: RunningJob, presenter: Presenter, headers: Headers = JSON_HEADERS
     ) -> AsyncGenerator[Output, None]:
@@ -67,6 +77,8 @@ class Worker:
         request, app = presenter.request, self._engine.app
         job.route = job.route or request.route
         job.warn(request.warnings)
+        if request.route in ("/health", "/ping"):
+            self.check_health()
         release = await self._adapter_for(job, request.model)
         if request.chats:
             app = functools.partial(ask_each_chat, app, request, self.context)
@@ -94,7 +106,9 @@ class Worker:
                 if call.error:
                     raise call.error
         except WorkerError as reported:
-            raise self._engine_fault() or reported from None
+            failed_early = presenter.has_failed and not call.reached_engine
+            ours = engine_errors.before_the_engine(reported) if failed_early else reported
+            raise self._engine_fault() or ours from None
         finally:
             self._calls.discard(call)
 

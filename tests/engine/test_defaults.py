@@ -4,7 +4,7 @@ from vllm_worker.engine.defaults import cpu_dtype, graphs_for, sequences_for, wi
 
 
 def test_a_gpu_keeps_vllms_defaults_but_fits_the_context():
-    assert with_defaults({}, on_cpu=False) == {"max_model_len": -1}
+    assert with_defaults({}, on_cpu=False) == {"max_model_len": -1, "scheduling_policy": "priority"}
 
 
 def test_a_cpu_is_eager_with_a_bounded_cache():
@@ -14,6 +14,7 @@ def test_a_cpu_is_eager_with_a_bounded_cache():
 
 def test_no_default_overrides_the_owner():
     flags = {"enforce_eager": False, "max_model_len": 64, "gpu_memory_utilization": 0.5}
+    flags["scheduling_policy"] = "fcfs"
     assert with_defaults(flags, on_cpu=True) == flags
 
 
@@ -24,7 +25,7 @@ def test_a_block_size_that_a_cpu_cannot_run_is_dropped_there_only():
 
 
 @pytest.mark.parametrize(
-    ("jobs", "sequences"), [(1, 40), (30, 64), (100, 168), (300, 368), (5000, 1024)]
+    ("jobs", "sequences"), [(1, 42), (30, 66), (100, 170), (300, 370), (5000, 1024)]
 )
 def test_sequences_follow_the_jobs_with_some_to_spare(jobs, sequences):
     assert sequences_for(jobs, {}) == {"max_num_seqs": sequences}

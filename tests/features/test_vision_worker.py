@@ -8,6 +8,7 @@ import socket
 import pytest
 from PIL import Image
 
+from testbed import heavy_jobs
 from testbed.harness import Endpoint, error_of
 from tests.features.support import GREEDY, output_of, streamed
 
@@ -20,7 +21,7 @@ VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 def worker():
     with Endpoint(
         MODEL_NAME=VISION_MODEL,
-        LIMIT_MM_PER_PROMPT="image=1",
+        LIMIT_MM_PER_PROMPT="image=20",
         # One tile a picture, where the default is 17.
         MM_PROCESSOR_KWARGS=json.dumps({"size": {"longest_edge": 512}}),
         NATIVE_STREAM_FORMAT="sse",
@@ -91,3 +92,26 @@ def test_a_damaged_picture_fails_its_job(worker):
     error = error_of(worker.runsync(about("data:image/png;base64,AAAA")))
     assert (error["code"], error["retryable"]) == ("media_unreadable", False)
     assert "<_io" not in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "variable"),
+    [
+        ([(10_000, 7001)], "VLLM_MAX_IMAGE_PIXELS"),
+        ([(15_000, 15_000)], "VLLM_MAX_IMAGE_PIXELS"),
+        ([(10_000, 7000), (10_000, 7000), (10_000, 2001)], "MAX_JOB_PIXELS"),
+    ],
+)
+def test_too_many_pixels_are_refused_before_they_are_decoded(worker, sizes, variable):
+    error = error_of(worker.runsync(heavy_jobs.about(*(heavy_jobs.picture(*s) for s in sizes))))
+    assert (error["code"], error["retryable"]) == ("limit_exceeded", False)
+    assert variable in error["message"]
+
+
+def test_photos_that_do_not_fit_the_memory_together_take_turns(worker):
+    def counting(shade):
+        photos = [heavy_jobs.picture(10_000, 7000, shade=shade), heavy_jobs.picture(4000, 3000)]
+        return {"route": "/tokenize", "body": {"messages": heavy_jobs.about(*photos)["messages"]}}
+
+    jobs = [worker.run(counting(shade)) for shade in (0, 1)]
+    assert [worker.wait(job)["status"] for job in jobs] == ["COMPLETED"] * 2

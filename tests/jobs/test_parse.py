@@ -5,7 +5,7 @@ import pytest
 
 from tests.jobs.support import CHAT, HELLO, body_of, context, refusal
 from vllm_worker.errors import WorkerError
-from vllm_worker.jobs import limits, parse_http, parse_job
+from vllm_worker.jobs import parse_http, parse_job
 
 
 @pytest.mark.parametrize(
@@ -132,9 +132,9 @@ def test_the_job_is_left_as_it_came():
         (None, "invalid_request", "no prompt"),
         ([1], "invalid_request", "object"),
         ({"prompt": "a", "n": 0}, "invalid_request", "above 0"),
-        ({"prompt": "a", "n": limits.MAX_N + 1}, "limit_exceeded", "256"),
+        ({"prompt": "a", "n": 257}, "limit_exceeded", "256"),
         ({"openai_input": {"messages": HELLO, "n": "9999"}}, "limit_exceeded", "256"),
-        ({"prompt": ["a"] * 100, "n": 100}, "limit_exceeded", "4096"),
+        ({"prompt": ["a"] * 100, "n": 100}, "limit_exceeded", "4,096"),
         ({"route": "/v1/chat/completion"}, "unknown_route", f"Did you mean {CHAT}?"),
         ({"route": "/v1/responses/../../sleep"}, "unknown_route", "/v1/models"),
         ({"route": "/v1/responses/%2e%2e"}, "unknown_route", "/v1/models"),
@@ -157,7 +157,7 @@ def test_size_and_nesting_are_limited_above_real_use():
     for _ in range(5000):
         schema = {"items": schema}
     assert refusal({"prompt": "a", "guided_json": schema}).code == "limit_exceeded"
-    assert refusal({"prompt": "a" * limits.MAX_REQUEST_BYTES}).code == "limit_exceeded"
+    assert refusal({"prompt": "a" * 32_000_000}).code == "limit_exceeded"
 
 
 def test_closed_routes_are_listed_and_reached_only_once_the_owner_opens_them():

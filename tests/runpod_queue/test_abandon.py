@@ -12,7 +12,7 @@ def test_the_open_poll_is_closed_before_a_lost_engine_is_reported(monkeypatch):
     async def work():
         polling, lost, jobs = asyncio.Event(), asyncio.Event(), [{"id": "a"}]
 
-        async def take(count):
+        async def take(count, on_reply):
             if jobs:
                 return [jobs.pop()]
             polling.set()

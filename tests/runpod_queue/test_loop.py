@@ -219,8 +219,8 @@ async def test_a_job_whose_chunk_was_given_up_is_not_completed(
         finally:
             rig.faults.start_outage(0)
 
-    assert sum(delivery.RETRY_PAUSES) >= 300
-    monkeypatch.setattr(delivery, "RETRY_PAUSES", (0.01, 0.01))
+    assert delivery.PATIENCE_SECONDS == 300
+    monkeypatch.setattr(delivery, "PATIENCE_SECONDS", 0.1)
     rig.start(run_job)
     assert code_of(await rig.finish({})) == "delivery_failed"
 
@@ -233,8 +233,8 @@ async def test_a_whole_reply_too_big_for_a_chunk_arrives_as_the_result(rig: Rig)
 
 async def test_a_refused_chunk_ends_the_stream_and_the_result_has_it_all(rig: Rig) -> None:
     outputs = ["first", "x" * 2 * bodies.CHUNK_LIMIT, "after the hole"]
-    rig.start()
-    job = await rig.finish({"outputs": outputs})
+    rig.start(lambda _: run_script({"input": {"outputs": outputs}}))
+    job = await rig.finish({})
     assert (job.result["output"], job.unread_chunks) == (outputs, ["first"])
 
 

@@ -141,3 +141,10 @@ def test_a_worker_with_the_consoles_values_serves_both_generations_of_clients():
     # The custom template adds nothing to the message, so the chat continues the same prompt.
     assert answer["choices"][0]["message"]["content"] == text
     assert log.count("SWAP_SPACE") == 1
+
+
+def test_a_config_of_worker_vllms_own_loads(load, tmp_path):
+    (config := tmp_path / "model.yaml").write_text("vllm-release: v0.22.1\nmax-model-len: 512\n")
+    settings = load(VLLM_CONFIG_FILE=str(config))
+    assert settings.flags["max_model_len"] == 512
+    assert "vllm-release" in settings.warnings[0]

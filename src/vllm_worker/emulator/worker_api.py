@@ -18,6 +18,7 @@ class WorkerApi:
         self._queue = queue
         self.latency = 0.0  # seconds added to each POST from a worker
         self.posts_in_flight = 0
+        self.dumps: Callable[[object], str] = json.dumps  # writes the jobs that are handed out
         self._outage_ends = 0.0
         self._outage_disconnects = False
 
@@ -40,14 +41,14 @@ class WorkerApi:
 
     async def _take(self, request: web.Request) -> web.Response:
         jobs = await self._hand_out(request, 1)
-        return web.json_response(jobs[0]) if jobs else web.Response(status=204)
+        return web.json_response(jobs[0], dumps=self.dumps) if jobs else web.Response(status=204)
 
     async def _take_batch(self, request: web.Request) -> web.Response:
         size = request.query.get("batch_size", "")
         if not size.isdecimal():
             raise bodies.refusal("batch_size must be a whole number")
         jobs = await self._hand_out(request, int(size))
-        return web.json_response(jobs) if jobs else web.Response(status=204)
+        return web.json_response(jobs, dumps=self.dumps) if jobs else web.Response(status=204)
 
     async def _hand_out(self, request: web.Request, count: int) -> list[dict[str, object]]:
         worker = request.match_info["worker"]

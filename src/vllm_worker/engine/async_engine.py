@@ -36,6 +36,7 @@ from vllm_worker.engine.patches.inspection import (
 )
 from vllm_worker.engine.patches.spawning import spawning_if_need_be
 from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.job_limits import JobLimits
 from vllm_worker.logs import mask_secrets
 from vllm_worker.processes import NewProcesses
 
@@ -86,7 +87,14 @@ def parse_arguments(argv: Sequence[str]) -> Namespace:
 class Engine:
     """One AsyncLLMEngine behind vLLM's app. Start it on the loop that will run the jobs."""
 
-    def __init__(self, *, guards_media: bool = True, own_adapters: Mapping[str, Path] = {}) -> None:
+    def __init__(
+        self,
+        *,
+        guards_media: bool = True,
+        own_adapters: Mapping[str, Path] = {},
+        limits: JobLimits | None = None,
+    ) -> None:
+        self._limits = limits or JobLimits()
         self._own_adapters = own_adapters
         self.app: Any = None
         self._api: Any = None  # vLLM's own app, which `app` may wrap
@@ -162,7 +170,7 @@ class Engine:
         api.state.server = SimpleNamespace(should_exit=False)
         await importlib.import_module(_APP_STATE).init_app_state(self._llm, api.state, args, tasks)
         await self._lifespan.enter_async_context(api.router.lifespan_context(api))
-        self.app = importlib.import_module(_FRONT).fit_front(api, self._llm)
+        self.app = importlib.import_module(_FRONT).fit_front(api, self._llm, self._limits)
         self.adapters = EngineAdapters(self._llm, api.state.openai_serving_models)
         for name, path in self._own_adapters.items():
             await self.adapters.load(name, path)
@@ -199,6 +207,10 @@ class Engine:
     @property
     def dead(self) -> bool:
         return bool(self._llm.errored)
+
+    @property
+    def is_stopped(self) -> bool:
+        return self.processes.any_stopped()
 
     @property
     def pending(self) -> int:

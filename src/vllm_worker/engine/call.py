@@ -63,6 +63,7 @@ class Call:
         self.request = request
         self.job = job or self  # the calls of one job have one share of the engine
         self.first_token_at: float | None = None  # on the monotonic clock
+        self.reached_engine = False
         self.finished = False
         self.error: BaseException | None = None
         self._reader = reader

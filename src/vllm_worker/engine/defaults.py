@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from vllm_worker.engine.patches.spare_places import SPARE_PLACES
 from vllm_worker.flag_names import FlagName
 
 logger = logging.getLogger(__name__)
@@ -37,6 +38,7 @@ def with_defaults(
     flags: Mapping[str, Any], *, on_cpu: bool, cpu_cache_is_set: bool = False
 ) -> dict[str, Any]:
     defaults: dict[str, Any] = {FlagName.MAX_MODEL_LEN: FIT_CONTEXT}
+    defaults[FlagName.SCHEDULING_POLICY] = "priority"  # by which jobs share the engine
     if on_cpu:
         defaults[FlagName.ENFORCE_EAGER] = is_eager_on_cpu(flags)
         if FlagName.GPU_MEMORY_UTILIZATION not in flags and not cpu_cache_is_set:
@@ -59,7 +61,7 @@ def sequences_for(jobs: int, flags: Mapping[str, Any]) -> dict[str, int]:
         return {}
     wanted = jobs + min(max(jobs, _LEAST_SPARE_SEQUENCES), _MOST_SPARE_SEQUENCES)
     most = min(flags.get(FlagName.MAX_NUM_BATCHED_TOKENS, _MOST_SEQUENCES), _MOST_SEQUENCES)
-    return {FlagName.MAX_NUM_SEQS: min(8 * math.ceil(wanted / 8), most)}
+    return {FlagName.MAX_NUM_SEQS: min(8 * math.ceil(wanted / 8) + SPARE_PLACES, most)}
 
 
 def graphs_for(flags: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict[str, list[int]]:

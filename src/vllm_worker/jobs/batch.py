@@ -7,7 +7,7 @@ from vllm_worker.jobs import limits
 from vllm_worker.jobs.native import SHAPE_FIELDS
 from vllm_worker.jobs.parse import as_job
 from vllm_worker.jobs.refusals import invalid
-from vllm_worker.jobs.request import Json
+from vllm_worker.jobs.request import JobContext, Json
 from vllm_worker.jobs.values import as_object, as_type
 from vllm_worker.jobs.whole_reply import read_usage
 
@@ -26,14 +26,17 @@ class Batch:
         return {name: value for name, value in self.shared.items() if name not in sampling} | own
 
 
-def read_batch(job_input: object, *, stream: bool | None) -> Batch | None:
+def read_batch(job_input: object, context: JobContext, *, stream: bool | None) -> Batch | None:
     job = as_job(job_input)
     if job.get("batch") is None or any(job.get(name) for name in SHAPE_FIELDS):
         return None
     items = as_type("batch", job.pop("batch"), {"array"})
     if not items:
         raise invalid('"batch" is empty.', "Give it a list of prompts, or of job inputs.")
-    limits.check_batch(len(items))
+    context.limits.check("max_job_sequences", len(items), "items in its batch")
+    context.limits.check("max_job_values", limits.check_values(items), "values")
+    shared_bytes = len(items) * len(limits.encode_body(job, context.limits))
+    context.limits.check("max_job_bytes", shared_bytes, "bytes, if each item has the shared fields")
     job |= as_object("sampling_params", job.pop("sampling_params", None))
     asked = job.pop("stream", None)
     wants_stream = bool(stream) if asked is None else as_type("stream", asked, {"boolean"})

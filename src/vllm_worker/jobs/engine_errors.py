@@ -21,7 +21,11 @@ _CLASS_NAME = re.compile(r"\.[A-Z]\w+")
 _ECHOED_VALUE = re.compile(r" \(parameter=.*\)$", re.DOTALL)
 _PYTHON_REPR = re.compile(r":? \{'.*|:? <_?[a-z][\w.]* object[^>]*>", re.DOTALL)
 _TOO_LONG = re.compile(r"maximum (context|model) length|max_model_len|longer than the max", re.I)
-_VLLM_LIMIT = re.compile(r"VLLM_MAX_|Maximum file size|exceeds maximum|exceeds the maximum", re.I)
+_VLLM_LIMIT = re.compile(
+    r"VLLM_MAX_|Maximum file size|exceeds (the )?max|nested too deeply|Too many bad words"
+    r"|stop\S*: \w+ should have at most|At most \d+ \w+\(s\)|greater than max allowed",
+    re.IGNORECASE,
+)
 _MEDIA_REFUSED = re.compile(r"not a public address|allowed-local-media-path|allowed domains")
 _MEDIA_FAILED = re.compile(
     r"Failed to (fetch media|load image)|Cannot connect to host|identify image|, url='|data URL"
@@ -46,6 +50,14 @@ def from_reply(status: int, body: bytes, context: JobContext) -> WorkerError:
     error = _classify(status, message or f"vLLM gave no reason (status {status}).", context)
     status = status if status >= 400 else 500
     return WorkerError(error.code, error.message, error.hint, error.blame, status)
+
+
+def before_the_engine(error: WorkerError) -> WorkerError:
+    """vLLM's front end failed on the input by itself, so it would fail on it again."""
+    if error.code != Code.ENGINE_ERROR or error.status != 500:
+        return error
+    message = f"vLLM cannot read this request: {error.message}"
+    return invalid(message, "Correct the request; sent again as it is, it will fail again.")
 
 
 def cut_short() -> WorkerError:
@@ -74,7 +86,7 @@ def _classify(status: int, message: str, context: JobContext) -> WorkerError:
     if status == 404 and "model" in message:
         names = ", ".join(dict.fromkeys((context.served_model, *context.other_models)))
         return refuse(Code.UNKNOWN_MODEL, message, f'Leave "model" out, or use one of: {names}.')
-    if _VLLM_LIMIT.search(message):
+    if _VLLM_LIMIT.search(message) and not _TOO_LONG.search(message):
         hint = "Send less at once. docs/jobs.md names the variable that raises each limit."
         return refuse(Code.LIMIT_EXCEEDED, message, hint)
     if _MEDIA_REFUSED.search(message):

@@ -8,13 +8,26 @@ import msgspec
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import WorkerError
+from vllm_worker.job_limits import JobLimits, exceeded
 from vllm_worker.jobs.refusals import invalid, refuse
-from vllm_worker.jobs.request import Json
+from vllm_worker.jobs.request import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Json
 
-MAX_REQUEST_BYTES = 32_000_000
 MAX_NESTING = 100
-MAX_N = 256
-MAX_SEQUENCES = 4096  # prompts times n
+# Of `stop` and its like, which the engine goes through for every token.
+MAX_STOP_BYTES = 64_000
+_STOP_FIELDS = ("stop", "stop_sequences", "stop_token_ids", "bad_words")
+_POOLED = (
+    "input",
+    "texts",
+    "documents",
+    "queries",
+    "text_1",
+    "text_2",
+    "data_1",
+    "data_2",
+    "items",
+)
+_PARTS_PER_MESSAGE = 3
 
 # The platform takes 1 MB a chunk and 20 MB a result; leave room for the envelope.
 MAX_CHUNK_BYTES = 990_000
@@ -29,23 +42,29 @@ _FREE_FORM = frozenset(
 )
 
 
-def check_values(value: object, *, bound_integers: bool = False) -> None:
-    """Refuse deep nesting and numbers JSON lacks, level by level so as not to recurse."""
+def check_values(value: object, *, bound_integers: bool = False) -> int:
+    """Refuse deep nesting and numbers JSON lacks, level by level so as not to recurse.
+
+    Returns the number of values, but for those in lists of token ids.
+    """
     level: list[Any] = [value]
+    count = 0
     for _ in range(MAX_NESTING + 1):
         below: list[Any] = []
+        count += len(level)
         for item in level:
             kind = type(item)
             if kind is dict:
                 below += item.values()
             elif kind is list:
-                below += item
+                is_long_list_of_ids = len(item) > 8 and set(map(type, item)) == {int}
+                below += (min(item), max(item)) if is_long_list_of_ids else item
             elif kind is float and not math.isfinite(item):
                 raise invalid("The input holds NaN or Infinity.", "Send finite numbers only.")
             elif bound_integers and kind is int and not -(2**63) <= item < 2**63:
                 raise invalid("The input holds an integer of over 64 bits.", "Send a smaller one.")
         if not below:
-            return
+            return count
         level = below
     raise too_deep()
 
@@ -58,16 +77,7 @@ def too_deep() -> WorkerError:
     )
 
 
-def check_size(size: int) -> None:
-    if size > MAX_REQUEST_BYTES:
-        raise refuse(
-            Code.LIMIT_EXCEEDED,
-            f"The request is {size:,} bytes; the limit is {MAX_REQUEST_BYTES:,}.",
-            "Split it, or send media by URL.",
-        )
-
-
-def encode_body(body: Json) -> bytes:
+def encode_body(body: Json, limits: JobLimits) -> bytes:
     # vLLM accepts any integer, and then fails to send it to its engine's process.
     check_values([body[name] for name in body.keys() - _FREE_FORM], bound_integers=True)
     try:
@@ -79,25 +89,50 @@ def encode_body(body: Json) -> bytes:
         ) from None
     except (TypeError, ValueError, OverflowError):
         raise invalid("The input holds a value that is not JSON.", "Send plain JSON.") from None
-    check_size(len(encoded))
+    limits.check("max_job_bytes", len(encoded), "bytes")
+    for name in body.keys() & _STOP_FIELDS if len(encoded) > MAX_STOP_BYTES else ():
+        if len(msgspec.json.encode(body[name])) > MAX_STOP_BYTES:
+            message = f'"{name}" is over its limit of {MAX_STOP_BYTES:,} bytes.'
+            raise refuse(Code.LIMIT_EXCEEDED, message, "Send a shorter one.")
     return encoded
 
 
-def count_sequences(body: Json) -> tuple[int, int]:
+def count_sequences(body: Json, route: str, limits: JobLimits) -> tuple[int, int]:
     """The number of prompts and of choices for each, within the limits."""
-    batch = body.get("prompt") or body.get("messages")
-    is_batch = isinstance(batch, list) and len(batch) > 0 and isinstance(batch[0], str | list)
-    prompts = len(batch) if is_batch and isinstance(batch, list) else 1
-    n = _whole_number(body.get("n"))
-    if n > MAX_N:
-        raise refuse(Code.LIMIT_EXCEEDED, f'"n" is above {MAX_N}.', "Spread it over several jobs.")
-    if prompts * n > MAX_SEQUENCES:
-        raise refuse(
-            Code.LIMIT_EXCEEDED,
-            f"{prompts} prompts with n={n} make more than {MAX_SEQUENCES} sequences.",
-            "Spread them over several jobs.",
-        )
+    lists = [body.get("prompt") or body.get("messages"), body.get("prompt_embeds")]
+    if route not in (CHAT, COMPLETIONS, RESPONSES, MESSAGES):
+        lists += map(body.get, _POOLED)
+    counts = [
+        len(one)
+        for one in lists
+        if isinstance(one, list) and one and isinstance(one[0], str | list)
+    ]
+    prompts, n = max(counts, default=1), _whole_number(body.get("n"))
+    limits.check("max_job_n", n, 'choices ("n")')
+    limits.check("max_job_sequences", prompts * n, "sequences (prompts times n)")
     return prompts, n
+
+
+def check_messages(body: Json, limits: JobLimits) -> None:
+    """vLLM validates and renders each of these on the loop that all jobs share."""
+    messages: list[Any] = []
+    for name in ("messages", "input", "inputs", "previous_input_messages", "tools", *_POOLED[2:]):
+        if isinstance(items := body.get(name), list):
+            for item in items:
+                is_chat = type(item) is list and item and type(item[0]) is not int
+                if is_chat or type(item) is dict or name == "messages":
+                    messages += item if is_chat else [item]
+    limits.check("max_job_messages", len(messages), "messages and tools")
+    parts = sum(
+        len(part)
+        for message in (*messages, {"content": body.get("system")})
+        if type(message) is dict
+        for part in message.values()
+        if type(part) is list
+    )
+    if parts > (most := _PARTS_PER_MESSAGE * limits.max_job_messages):
+        fact = f"The messages have {parts:,} parts and calls"
+        raise exceeded(fact, most, f"{_PARTS_PER_MESSAGE} times MAX_JOB_MESSAGES")
 
 
 def _whole_number(n: Any) -> int:
@@ -109,7 +144,7 @@ def _whole_number(n: Any) -> int:
     except (TypeError, ValueError, OverflowError):
         number = math.nan
     if not (number >= 1 and number.is_integer()):
-        raise invalid('"n" is not a whole number above 0.', f"Send a number from 1 to {MAX_N}.")
+        raise invalid('"n" is not a whole number above 0.', "Send 1 or more.")
     return int(number)
 
 
@@ -124,9 +159,3 @@ def result_too_large(what: str = "The result", limit: int = MAX_RESULT_BYTES) ->
         f"{what} is larger than the platform carries ({round(limit / 1e6)} MB).",
         "Ask for less in one job: fewer inputs, choices, tokens or logprobs.",
     )
-
-
-def check_batch(items: int) -> None:
-    if items > MAX_SEQUENCES:
-        message = f"The batch has {items:,} items; the limit is {MAX_SEQUENCES:,}."
-        raise refuse(Code.LIMIT_EXCEEDED, message, "Spread them over several jobs.")

@@ -1,20 +1,22 @@
 """Every job shape, and a plain HTTP call, to one Request."""
 
-import json
 import logging
 from dataclasses import replace
 
 from vllm_worker.codes import Code
 from vllm_worker.jobs import limits
+from vllm_worker.jobs.json_text import read_json
 from vllm_worker.jobs.native import OLD_FIELDS, SHAPE_FIELDS, read_native
 from vllm_worker.jobs.prompt_lists import check_prompt_list
-from vllm_worker.jobs.refusals import invalid, nearest, refuse, unknown_field
+from vllm_worker.jobs.refusals import nearest, refuse, unknown_field
 from vllm_worker.jobs.request import AUDIO, CHAT, COMPLETIONS, RESPONSES, JobContext, Json, Request
 from vllm_worker.jobs.routes import INFERENCE_ROUTES, Target, find_target
 from vllm_worker.jobs.structured import translate_structured_output
 from vllm_worker.jobs.values import as_object, as_type, put, unquote
 
 logger = logging.getLogger(__name__)
+
+_MOST_COMPARED = 100
 
 
 def as_job(job_input: object) -> Json:
@@ -30,7 +32,7 @@ def parse_job(job_input: object, context: JobContext, *, stream: bool | None = N
     `stream=False` asks for a whole reply whatever the input says. True makes a stream the
     default of a native job; a route's body is an API's own, and keeps that API's default.
     """
-    limits.check_values(job_input)
+    context.limits.check("max_job_values", limits.check_values(job_input), "values")
     job = as_job(job_input)
     if job.get("openai_route") or job.get("openai_input"):
         return _routed(job, "openai_route", "openai_input", context, stream)
@@ -41,20 +43,15 @@ def parse_job(job_input: object, context: JobContext, *, stream: bool | None = N
 
 def parse_http(method: str, path: str, query: str, body: bytes, context: JobContext) -> Request:
     """The same limits and translations for a call that comes over HTTP."""
-    limits.check_size(len(body))
+    context.limits.check("max_job_bytes", len(body), "bytes")
     target = find_target(f"{path}?{query}", method.upper(), bool(body), context)
     is_upload = target.route in AUDIO and not body.lstrip().startswith(b"{")
     if not body or is_upload or target.route not in INFERENCE_ROUTES:
-        return replace(_request(target, None), body=body)
-    try:
-        fields = json.loads(body)
-    except RecursionError:
-        raise limits.too_deep() from None
-    except ValueError:
-        raise invalid("The body is not valid JSON.", "Send a JSON object in UTF-8.") from None
-    limits.check_values(fields)
+        return replace(_request(target, None, context), body=body)
+    fields = read_json(body, context)
+    context.limits.check("max_job_values", limits.check_values(fields), "values")
     fields = _prepared(as_object("body", fields), target, context)
-    return _request(target, fields, hide_usage=_ask_for_usage(fields, target.route))
+    return _request(target, fields, context, hide_usage=_ask_for_usage(fields, target.route))
 
 
 def _native(job: Json, context: JobContext, stream: bool | None) -> Request:
@@ -71,12 +68,17 @@ def _native(job: Json, context: JobContext, stream: bool | None) -> Request:
         body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
     else:
         hide_usage = _ask_for_usage(body, route)
-    request = _request(target, body, hide_usage=hide_usage)
+    request = _request(target, body, context, hide_usage=hide_usage)
     if native.chats:
-        prompts, _ = limits.count_sequences(body | {"prompt": native.chats})
-        limits.check_size(prompts * len(request.body))
-        chats = (body | {"messages": [{"role": "user", "content": text}]} for text in native.chats)
-        request = replace(request, prompts=prompts, chats=tuple(map(limits.encode_body, chats)))
+        prompts, _ = limits.count_sequences(body | {"prompt": native.chats}, route, context.limits)
+        context.limits.check("max_job_bytes", prompts * len(request.body), "bytes, as chats")
+        chats = tuple(
+            limits.encode_body(
+                body | {"messages": [{"role": "user", "content": text}]}, context.limits
+            )
+            for text in native.chats
+        )
+        request = replace(request, prompts=prompts, chats=chats)
     return replace(request, native=True, warnings=tuple(native.warnings))
 
 
@@ -89,11 +91,11 @@ def _routed(
     target = find_target(address, method or None, bool(body), context)
     _adopt_misplaced(job, body, target, context)
     if target.method == "GET":
-        return _request(target, None)
+        return _request(target, None, context)
     body = _prepared(body, target, context)
     if stream is False:
         _unstream(body)
-    return _request(target, body, hide_usage=_ask_for_usage(body, target.route))
+    return _request(target, body, context, hide_usage=_ask_for_usage(body, target.route))
 
 
 def _unstream(body: Json) -> None:
@@ -113,7 +115,7 @@ def _adopt_misplaced(job: Json, body: Json, target: Target, context: JobContext)
             if body.get(name) is None:  # the first shape that matches wins
                 body[name] = value
         elif name not in SHAPE_FIELDS:
-            if nearest(name, SHAPE_FIELDS, cutoff=0.8):
+            if strangers < _MOST_COMPARED and nearest(name, SHAPE_FIELDS, cutoff=0.8):
                 raise unknown_field(name, SHAPE_FIELDS)
             strangers += 1
     if strangers:
@@ -160,14 +162,17 @@ def _ask_for_usage(body: Json, route: str) -> bool:
     return True
 
 
-def _request(target: Target, body: Json | None, *, hide_usage: bool = False) -> Request:
-    prompts, choices_per_prompt = limits.count_sequences(body or {})
+def _request(
+    target: Target, body: Json | None, context: JobContext, *, hide_usage: bool = False
+) -> Request:
+    prompts, choices_per_prompt = limits.count_sequences(body or {}, target.route, context.limits)
+    limits.check_messages(body or {}, context.limits)
     return Request(
         method=target.method,
         path=target.path,
         query=target.query,
         route=target.route,
-        body=b"" if body is None else limits.encode_body(body),
+        body=b"" if body is None else limits.encode_body(body, context.limits),
         model=model if isinstance(model := (body or {}).get("model"), str) else target.model,
         has_tools=bool((body or {}).get("tools")),
         prompts=prompts,

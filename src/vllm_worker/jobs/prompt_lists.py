@@ -20,6 +20,8 @@ def check_prompt_list(prompts: list[Any], *, text_only: bool = False) -> None:
 
 
 def _is_token_ids(value: Any) -> bool:
-    return type(value) is list and all(
+    if type(value) is not list:
+        return False
+    return set(map(type, value)) <= {int} or all(
         type(item) is int or (type(item) is float and item.is_integer()) for item in value
     )

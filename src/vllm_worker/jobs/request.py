@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+from vllm_worker.job_limits import JobLimits
+
 Json = dict[str, Any]
 Output = Json | list[Any] | str | bytes  # bytes only for HTTP
 Headers = Sequence[tuple[bytes, bytes]]
@@ -40,6 +42,7 @@ class JobContext:
     context_length: int | None = None
     no_tools_because: tuple[str, str] | None = None  # a message and a hint
     allows_background: bool = False
+    limits: JobLimits = field(default_factory=JobLimits)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,7 @@ from vllm_worker.jobs.limits import check_values
 from vllm_worker.jobs.refusals import invalid, quote
 from vllm_worker.jobs.request import Json
 
+_MOST_QUOTED_VALUES = 200_000  # JSON inside a string has escaped the count of a job's values
 _JSON_TYPES: dict[type, str] = {
     type(None): "null",
     bool: "boolean",
@@ -28,6 +29,8 @@ def unquote(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     word = value.strip()
+    if len(word) > _MOST_QUOTED_VALUES and sum(map(word.count, "[{,")) > _MOST_QUOTED_VALUES:
+        return value
     try:
         spelled = json.loads(word.lower() if len(word) <= len("false") else word)
     except (ValueError, RecursionError):

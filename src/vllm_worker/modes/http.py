@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 import logging
 import socket
-import time
 from collections.abc import Iterator
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.modes.http_app import HttpApp
+from vllm_worker.modes.http_body import STALL_SECONDS
 from vllm_worker.modes.http_lobby import STARTING, Lobby
 from vllm_worker.modes.lifetime import exit_on_stop_signal, finish_on_stop_signal
 from vllm_worker.program import Program
@@ -53,6 +53,9 @@ def _listen(settings: Settings) -> list[socket.socket]:
                 "Set PORT (or PORT_HEALTH) to a free port, and HOST to an address of this machine.",
                 Blame.DEPLOYMENT,
             ) from None
+        with contextlib.suppress(OSError):  # the kernel then drops a client that stops reading
+            milliseconds = STALL_SECONDS * 1000
+            listeners[-1].setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
         logger.info("listening on %s:%d", settings.host, port)
     return listeners
 
@@ -60,15 +63,13 @@ def _listen(settings: Settings) -> list[socket.socket]:
 async def _start(starter: Starter, settings: Settings, listeners: list[socket.socket]) -> Worker:
     """A fault that a restart would not cure is shown to callers, and checked again for a while."""
     lobby = Lobby(listeners, STARTING, settings.health_check_path)
-    give_up_at = None
+    remaining = settings.startup_fault_idle_timeout  # counted, so that a pause does not use it up
     while True:
         try:
             worker = await starter.ready(patient=True)
             lobby.close()
             return worker
         except WorkerError as error:
-            give_up_at = give_up_at or time.monotonic() + settings.startup_fault_idle_timeout
-            remaining = give_up_at - time.monotonic()
             if starter.must_exit.is_set() or remaining <= 0:
                 raise
             logger.error("%s", error)
@@ -76,6 +77,7 @@ async def _start(starter: Starter, settings: Settings, listeners: list[socket.so
             shown = _for_anyone(error) if settings.api_key else error
             lobby = Lobby(listeners, shown, settings.health_check_path)
         await asyncio.sleep(min(_SECONDS_BETWEEN_CHECKS, remaining))
+        remaining -= _SECONDS_BETWEEN_CHECKS
 
 
 def _for_anyone(error: WorkerError) -> WorkerError:
@@ -93,13 +95,13 @@ async def _serve(worker: Worker, listeners: list[socket.socket]) -> None:
 
     stop = asyncio.Event()
     finish_on_stop_signal(stop)
-    config = uvicorn.Config(
-        HttpApp(worker), lifespan="off", ws="none", access_log=False, log_level="warning"
-    )
+    app = HttpApp(worker)
+    config = uvicorn.Config(app, lifespan="off", ws="none", access_log=False, log_level="warning")
     server = Server(config)
     serving = asyncio.create_task(server.serve(listeners))
     stopped, lost = asyncio.create_task(stop.wait()), asyncio.create_task(worker.lost.wait())
     await asyncio.wait([serving, stopped, lost], return_when=asyncio.FIRST_COMPLETED)
     server.should_exit = True
-    await asyncio.wait([serving, lost], return_when=asyncio.FIRST_COMPLETED)
+    drained = asyncio.create_task(app.drain())
+    await asyncio.wait([serving, lost, drained], return_when=asyncio.FIRST_COMPLETED)
     await asyncio.wait([serving], timeout=_SECONDS_TO_REPORT_LOSS)

@@ -6,16 +6,18 @@ import hmac
 import itertools
 from http import HTTPStatus
 
+from vllm_worker import awake
 from vllm_worker.codes import Code
 from vllm_worker.engine.call import Headers, Message, Receive, Send
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.jobs import Output, Relay, parse_http
+from vllm_worker.modes.http_body import read_body
 from vllm_worker.modes.http_lobby import error_body
 from vllm_worker.running_job import JobEnded, RunningJob
 from vllm_worker.worker import Worker
 
-# RunPod's load balancer stops at 30 MB. This bounds memory where there is none in front.
-_MAX_BODY_BYTES = 32 * 2**20
+_LAST_WORDS_SECONDS = 5
+_SECONDS_TO_FINISH_SENDING = 2
 # These describe one connection or one encoding of the body, and vLLM is given another.
 _NOT_FORWARDED = frozenset(
     {b"connection", b"keep-alive", b"te", b"trailer", b"transfer-encoding", b"upgrade", b"expect"}
@@ -27,6 +29,7 @@ class _Client:
     def __init__(self, send: Send) -> None:
         self._send = send
         self._begun = False
+        self.has_sent_all = False
 
     async def write(self, status: int, headers: Headers, body: Output) -> None:
         if not self._begun:
@@ -41,6 +44,8 @@ class _Client:
             await self.write(relay.status, relay.headers, event)
             return
         headers = [(b"content-type", b"application/json")]
+        if error.code in (Code.REQUEST_TIMEOUT, Code.HOST_FAULT) and not self.has_sent_all:
+            headers.append((b"connection", b"close"))
         await self.write(error.status, headers, error_body(error))
 
     async def close(self) -> None:
@@ -52,22 +57,41 @@ class HttpApp:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._numbers = itertools.count(1)
+        self._jobs: set[RunningJob] = set()
+        self._still_sending: set[RunningJob] = set()
+
+    async def drain(self) -> None:
+        """Returns when the running requests have ended. One that is not yet whole is refused."""
+        await asyncio.sleep(_SECONDS_TO_FINISH_SENDING)
+        stopping = WorkerError(
+            Code.HOST_FAULT, "The worker is stopping.", "Send it again.", Blame.HOST
+        )
+        while self._jobs:
+            for job in self._still_sending:
+                job.end(stopping)
+            await asyncio.sleep(0.1)
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
-        client, job = _Client(send), None
+        client, job, failure = _Client(send), None, None
         try:
-            if scope["path"] not in ("/ping", self._worker.settings.health_check_path):
-                with RunningJob(f"http-{next(self._numbers)}") as job:
-                    await self._forward(scope, receive, client, job)
-            elif self._worker.fault:
-                raise self._worker.fault
-            else:
+            if scope["path"] in ("/ping", self._worker.settings.health_check_path):
+                self._worker.check_health()
                 await client.write(HTTPStatus.OK, [], b"")
+            else:
+                with RunningJob(f"http-{next(self._numbers)}") as job:
+                    self._jobs.add(job)
+                    await self._forward(scope, receive, client, job)
         except WorkerError as error:
-            await client.fail(error, job)
+            failure = error
         except JobEnded:
             return
-        await client.close()
+        finally:
+            self._jobs.discard(job)
+        with contextlib.suppress(TimeoutError):  # the client has stopped reading
+            async with awake.timeout(_LAST_WORDS_SECONDS if failure else None):
+                if failure:
+                    await client.fail(failure, job)
+                await client.close()
 
     async def _forward(
         self, scope: Message, receive: Receive, client: _Client, job: RunningJob
@@ -75,7 +99,12 @@ class HttpApp:
         worker = self._worker
         self._check_key(dict(scope["headers"]))
         job.limit_to(worker.settings.request_timeout)
-        body = await job.guarded(_read_body(receive))
+        self._still_sending.add(job)
+        try:
+            body = await job.guarded(read_body(receive, scope["headers"], worker.context.limits))
+        finally:
+            self._still_sending.remove(job)
+        client.has_sent_all = True
         query = scope["query_string"].decode("latin-1")
         request = parse_http(scope["method"], scope["path"], query, body, worker.context)
         relay = Relay(request, worker.context)
@@ -84,7 +113,7 @@ class HttpApp:
             exchange = worker.exchange(job, relay, _forwarded(scope["headers"]))
             async with contextlib.aclosing(exchange) as outputs:
                 async for output in outputs:
-                    await client.write(relay.status, relay.headers, output)
+                    await job.guarded(client.write(relay.status, relay.headers, output))
         finally:
             listener.cancel()
         if relay.has_failed:
@@ -108,20 +137,6 @@ def _forwarded(headers: Headers) -> Headers:
         content_type = b"application/json"  # curl -d labels JSON as a form
     kept = [(name, value) for name, value in headers if name not in _NOT_FORWARDED]
     return [*kept, (b"content-type", content_type)]
-
-
-async def _read_body(receive: Receive) -> bytes:
-    body = bytearray()
-    while True:
-        message = await receive()
-        if message["type"] == "http.disconnect":
-            raise JobEnded
-        body += message.get("body", b"")
-        if len(body) > _MAX_BODY_BYTES:
-            problem = f"The body is over {_MAX_BODY_BYTES} bytes."
-            raise WorkerError(Code.LIMIT_EXCEEDED, problem, "Send less at once.", Blame.REQUEST)
-        if not message.get("more_body"):
-            return bytes(body)
 
 
 async def _end_on_disconnect(receive: Receive, job: RunningJob) -> None:

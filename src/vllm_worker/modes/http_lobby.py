@@ -50,7 +50,9 @@ def _serve(
         def answer(self) -> None:
             # Closing on an unread body resets the connection before the client reads the reply.
             length = self.headers.get("Content-Length", "")
-            self.rfile.read(min(int(length), _MAX_DRAINED_BYTES) if length.isdecimal() else 0)
+            left = min(int(length[:12]), _MAX_DRAINED_BYTES) if length.isdecimal() else 0
+            while left and (part := self.rfile.read(min(left, 2**16))):
+                left -= len(part)
             is_ping = self.path.partition("?")[0] in ("/ping", ping)
             waiting = is_ping and error.code == STARTING.code
             body = b"" if waiting else error_body(error)

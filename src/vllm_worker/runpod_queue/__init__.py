@@ -1,6 +1,7 @@
 """The worker's side of RunPod: the only package that imports the SDK, and only when called."""
 
 from vllm_worker.runpod_queue.delivery import Result
+from vllm_worker.runpod_queue.intake import Unread
 from vllm_worker.runpod_queue.loop import take_jobs
 from vllm_worker.runpod_queue.sdk import (
     keep_outputs_out_of_the_log,
@@ -11,6 +12,7 @@ from vllm_worker.runpod_queue.sdk import (
 
 __all__ = [
     "Result",
+    "Unread",
     "keep_outputs_out_of_the_log",
     "run_fitness_checks",
     "sdk_is_tested",

@@ -2,21 +2,23 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from vllm_worker import awake
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.runpod_queue.sdk import Sdk
 
 logger = logging.getLogger(__name__)
 
-# Pauses between attempts. They add up to five minutes, and being counted rather than timed,
-# they are not used up by a pause of the whole process.
-RETRY_PAUSES = (0.05, 0.25, 0.5, *[1.0] * 300)
+PATIENCE_SECONDS = 300.0
+_LAST_TRY_SECONDS = 5.0  # for each post of a job that has already used its patience up
+_FIRST_PAUSES, _PAUSE = (0.05, 0.25, 0.5), 1.0
 _POST_SECONDS = 20.0
 _SLOWEST_BYTES_PER_SECOND = 100_000
 _SURELY_SMALL_ENOUGH = 1_000_000
@@ -60,6 +62,8 @@ class Delivery:
         self._before_post = before_post
         self._job_id = job_id
         self._refresh_worker = refresh_worker
+        self._patience = PATIENCE_SECONDS
+        self._cause = "no answer"
 
     async def run(self, start: Callable[[], Outputs], aggregate: Aggregate) -> None:
         """End the job with its result or an error. Cancelling closes the outputs and sends none."""
@@ -125,26 +129,32 @@ class Delivery:
         text = json.dumps(data, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
         body = text.encode("utf-8", "backslashreplace")
         await self._before_post("stopPod" in data)
-        for attempt, pause in enumerate(RETRY_PAUSES):
+        try:
+            async with awake.timeout(self._patience):
+                await self._retry(post, body)
+        except TimeoutError:
+            self._patience = _LAST_TRY_SECONDS
+            message = f"The worker could not reach the platform for five minutes ({self._cause})."
+            raise WorkerError(
+                Code.DELIVERY_FAILED, message, "Send the job again.", Blame.HOST
+            ) from None
+
+    async def _retry(self, post: Post, body: bytes) -> None:
+        for attempt, pause in enumerate(itertools.chain(_FIRST_PAUSES, itertools.repeat(_PAUSE))):
             try:
-                # A connection that died unnoticed would otherwise hold the job for ten minutes.
-                async with asyncio.timeout(_POST_SECONDS + len(body) / _SLOWEST_BYTES_PER_SECOND):
+                # A connection that died unnoticed would otherwise use up all the patience.
+                async with awake.timeout(_POST_SECONDS + len(body) / _SLOWEST_BYTES_PER_SECOND):
                     await post(self._job_id, body)
                 return
             except Exception as error:
-                cause, status = describe_failure(error), getattr(error, "status", 0)
+                cause = self._cause = describe_failure(error)
+                status = getattr(error, "status", 0)
                 if 400 <= status < 500 and status not in _WORTH_RETRYING:
                     logger.warning("job %s: %d bytes refused: %s", self._job_id, len(body), cause)
                     raise _refusal(len(body), cause) from None
                 if attempt == 0:
                     logger.warning("job %s: delivery failed (%s); retrying", self._job_id, cause)
             await asyncio.sleep(pause)
-        raise WorkerError(
-            Code.DELIVERY_FAILED,
-            f"The worker could not reach the platform for over five minutes ({cause}).",
-            "Send the job again.",
-            Blame.HOST,
-        )
 
 
 def _refusal(size: int, cause: str) -> WorkerError:

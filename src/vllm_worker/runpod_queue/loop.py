@@ -1,19 +1,24 @@
 """The job loop. It stands in for the SDK's, and wakes on events where that one sleeps."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, TypeVar
 
+from vllm_worker import awake
 from vllm_worker.runpod_queue.delivery import Aggregate, Delivery, Outputs, describe_failure
+from vllm_worker.runpod_queue.intake import read_jobs
 from vllm_worker.runpod_queue.sdk import Sdk
 
 logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
 ABANDON_SECONDS = 6.0
 _POLL_SECONDS = 90.0
+_LAST_CALL_SECONDS = 1.0
 # The shortest time from one empty poll to the next, for a platform that does not hold them open.
 _TAKE_PERIOD = 0.05
 _STOP_PERIOD = 0.5
@@ -107,26 +112,38 @@ class _JobLoop:
             while len(self.tasks) >= concurrency:
                 self._slot_freed.clear()
                 await self._slot_freed.wait()
-            jobs: list[Any] = []
-            try:
-                async with asyncio.timeout(idle_exit):
-                    while not jobs:
-                        jobs = await self._poll(
-                            "job intake",
-                            self._sdk.take(concurrency - len(self.tasks)),
-                            _TAKE_PERIOD,
-                        )
-            except TimeoutError:
-                if not self.tasks:
-                    return
-            for job in jobs:
-                self._start(job)
+            reply = await self._await_jobs(concurrency, idle_exit)
+            if not (reply or self.tasks):
+                return
+            jobs, reply = await read_jobs(reply) if reply else [], b""
+            while jobs:
+                self._start(jobs.pop(0))
             # Even with no pause, this lets the new jobs start before the next poll is written.
             await asyncio.sleep(pace)
 
+    async def _await_jobs(self, concurrency: int, idle_exit: float | None) -> bytes:
+        """Empty once `idle_exit` has passed. No limit cuts off a reply that has begun."""
+
+        def take(keep_polling: Callable[[], None]) -> Awaitable[bytes]:
+            def on_reply() -> None:
+                keep_polling()
+                keep_waiting()
+
+            return self._sdk.take(concurrency - len(self.tasks), on_reply)
+
+        reply = None
+        with contextlib.suppress(TimeoutError):
+            async with awake.timeout(idle_exit) as keep_waiting:
+                while not reply:
+                    reply = await self._poll("job intake", take, _TAKE_PERIOD)
+        return reply or b""
+
     async def obey_stop_signals(self) -> None:
         while True:
-            for job_id in await self._poll("cancel poll", self._sdk.stop_signals(), _STOP_PERIOD):
+            stops = await self._poll(
+                "cancel poll", lambda _: self._sdk.stop_signals(), _STOP_PERIOD
+            )
+            for job_id in stops or ():
                 if task := self._running.pop(job_id, None):
                     self._sdk.release(job_id)
                     task.cancel()
@@ -167,21 +184,24 @@ class _JobLoop:
             self._sdk.release(job_id)
         self._slot_freed.set()
 
-    async def _poll(self, name: str, request: Awaitable[list[Any]], period: float) -> list[Any]:
+    async def _poll(
+        self, name: str, request: Callable[[Callable[[], None]], Awaitable[T]], period: float
+    ) -> T | None:
         """One long poll. A failure counts as an empty reply, and is logged once per outage."""
         started = time.monotonic()
         try:
-            async with asyncio.timeout(_POLL_SECONDS):
-                reply = await request
+            # After a long pause the connection may be dead, or may hold a job: it gets a moment.
+            async with awake.timeout(_LAST_CALL_SECONDS, after=_POLL_SECONDS) as keep:
+                reply = await request(keep)
         except TimeoutError:
-            reply = []
+            reply = None
         except Exception as error:
             if name not in self._failing:
                 logger.warning("%s failed (%s); retrying", name, describe_failure(error))
                 self._failing.add(name)
             limited = getattr(error, "status", None) == 429
             await asyncio.sleep(_RATE_LIMIT_PAUSE if limited else _ERROR_PAUSE)
-            return []
+            return None
         if name in self._failing:
             logger.info("%s works again", name)
             self._failing.remove(name)

@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from vllm_worker import environment
+from vllm_worker import awake, environment
 
 TESTED_VERSIONS = frozenset({"1.12.0"})
+_STALL_SECONDS = 60.0
 
 # Their `__init__` files import the SDK's command line, SSH client and S3 uploader.
 _HEAVY_PACKAGES = (
@@ -67,6 +68,8 @@ class Sdk:
             self._ping = _module("rp_ping")
             client = importlib.import_module("runpod.http_client")
         self._session = client.AsyncClientSession()
+        # Its own limit of ten minutes would fire after a long pause, with a job waiting unread.
+        self._session._timeout = client.ClientTimeout(total=None)
         self._held: str | None = None
         self._closed = threading.Event()
 
@@ -90,8 +93,22 @@ class Sdk:
         self._jobs.job_progress.remove(job_id)
         self._held = self._jobs.job_progress.get_job_list()
 
-    async def take(self, count: int) -> list[Any]:
-        return await self._jobs.get_job(self._session, count) or []
+    async def take(self, count: int, on_reply: Callable[[], None]) -> bytes:
+        """The jobs as JSON, unread: the SDK's `get_job` loses them all if it cannot read one."""
+        async with self._session.get(self._jobs._job_get_url(count)) as reply:
+            if reply.status in (204, 400):  # 400 is usual under FlashBoot
+                return b""
+            reply.raise_for_status()
+            if reply.content_type != "application/json":
+                return b""
+            on_reply()
+            parts: list[bytes] = []
+            while True:
+                async with awake.timeout(_STALL_SECONDS):
+                    if not (part := await reply.content.readany()):
+                        break
+                parts.append(part)
+        return body if b'"' in (body := b"".join(parts)) else b""  # "[]" holds no job
 
     async def stop_signals(self) -> list[str]:
         return list(await self._jobs.get_stop_signals(self._session))

@@ -1,8 +1,6 @@
 """Gather the sources in order of precedence, then check the whole."""
 
 import contextlib
-import ipaddress
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,12 +13,14 @@ from vllm_worker.flag_names import FlagName
 from vllm_worker.local_disk import default_local_cache_dir, temporary_cache_dir
 from vllm_worker.settings import command_line, legacy, names
 from vllm_worker.settings.chat_template import load_chat_template
-from vllm_worker.settings.draft import Draft, describe_fault
+from vllm_worker.settings.draft import Draft
 from vllm_worker.settings.hub_url import split_hub_url
+from vllm_worker.settings.limits import LIMIT_VARIABLES, read_limits
 from vllm_worker.settings.model import OWN_VARIABLES, Settings
+from vllm_worker.settings.own import ALSO_FLAGS, read_own, repo_on_main, token
 from vllm_worker.settings.parsers import settle_parsers
-from vllm_worker.settings.paths import follow_pod_paths, lora_source
-from vllm_worker.settings.values import TEXT, BadValue, convert
+from vllm_worker.settings.paths import follow_pod_paths
+from vllm_worker.settings.values import TEXT, BadValue
 from vllm_worker.variable_text import (
     is_blank,
     is_service_link,
@@ -31,9 +31,7 @@ from vllm_worker.variable_text import (
 DEFAULT_LOCAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _OWN_NAMES = {name for variable in OWN_VARIABLES.values() for name in variable.names.split()}
-_OWN_NAMES |= {names.CONFIG_FILE, names.EXTRA_ARGS}
-# Fields of Settings that vLLM's spelling of flags can set too.
-_ALSO_FLAGS = (FlagName.MODEL, FlagName.HF_TOKEN)
+_OWN_NAMES |= {names.CONFIG_FILE, names.EXTRA_ARGS, *LIMIT_VARIABLES}
 _NEEDS = {FlagName.ENABLE_LOG_OUTPUTS: FlagName.ENABLE_LOG_REQUESTS}
 
 
@@ -51,12 +49,12 @@ def load_settings(environ: Mapping[str, str], facts: Facts) -> Settings:
         if draft.flags.get(FlagName.NNODES, 1) > 1:
             draft.faults.append("LORA_SOURCES works on one node only; use LORA_MODULES.")
         draft.put(FlagName.ENABLE_LORA, True, draft.sources["lora_sources"])
-    own |= settle_parsers(draft)
+    own |= settle_parsers(draft) | {"limits": read_limits(draft, given)}
     _check_flags(draft)
     if draft.faults:
         raise _invalid(draft.faults)
 
-    own.update({name: draft.flags.pop(name) for name in _ALSO_FLAGS if name in draft.flags})
+    own.update({name: draft.flags.pop(name) for name in ALSO_FLAGS if name in draft.flags})
     own |= _local_disk(own.get("local_cache_dir") or default_local_cache_dir(given), draft)
     if on_platform or "KUBERNETES_SERVICE_HOST" in environ:
         own.setdefault("host", "0.0.0.0")
@@ -102,7 +100,7 @@ def _gather(draft: Draft, environ: Mapping[str, str]) -> tuple[dict[str, Any], l
         command_line.apply_config_file(draft, path)
     legacy.apply_renamed(draft, given)
     _apply_variables(draft, present)
-    own, listener_faults = _read_own(draft, given)
+    own, listener_faults = read_own(draft, given)
     command_line.apply_extra_args(draft, options)
     if draft.flags.get(FlagName.NNODES, 1) > 1:
         _apply_multi_node(draft, given)
@@ -156,65 +154,6 @@ def _apply_multi_node(draft: Draft, given: Mapping[str, str]) -> None:
             draft.give(name, given.get(name.upper()), name.upper())
 
 
-def _read_own(draft: Draft, given: Mapping[str, str]) -> tuple[dict[str, Any], list[str]]:
-    own: dict[str, Any] = {}
-    listener_faults: list[str] = []
-    for field, variable in OWN_VARIABLES.items():
-        for name in [name for name in variable.names.split() if name in given][:1]:
-            try:
-                value = convert(variable.shape, given[name])
-                if value is not None:
-                    target = draft.flags if field in _ALSO_FLAGS else own
-                    target[field], draft.sources[field] = _refine_own(field, value), name
-            except BadValue as error:
-                faults = listener_faults if variable.listener else draft.faults
-                faults = draft.warnings if variable.platforms else faults
-                faults.append(describe_fault(name, given[name], error))
-    return own, listener_faults
-
-
-def _refine_own(field: str, value: Any) -> Any:
-    if field in ("base_path", "local_cache_dir"):
-        return Path(os.path.abspath(os.path.expanduser(value)))
-    if field == "startup_cache_home":
-        if "://" not in value:
-            return os.path.abspath(os.path.expanduser(value))
-        if not value.lower().startswith(("s3://", "tos://")):
-            raise BadValue("must be a folder, s3://bucket/prefix or tos://bucket/prefix")
-    if field == "model_origin":
-        return _repo_on_main(value, "MODEL_REVISION")
-    if field == "lora_sources":
-        return list(map(lora_source, value))
-    if field == "lora_base_model":
-        return _repo_on_main(value, "revision in adapter_config.json")
-    if field == "allowed_routes":
-        return ["/" + route.lstrip("/") for route in value]
-    if field == "health_check_path":
-        return "/" + value.partition("?")[0].lstrip("/")
-    if field == "api_key":
-        return _token(value)
-    if field == "host" and value != "localhost":
-        try:
-            return str(ipaddress.ip_address(value.strip("[]")))
-        except ValueError:
-            # Some shells and conda set HOST to something else altogether.
-            raise BadValue("must be an IP address, such as 0.0.0.0") from None
-    return value
-
-
-def _token(value: str) -> str:
-    if not value.isascii() or not value.isprintable() or " " in value:
-        raise BadValue("must be one word of ASCII; check that a secret's name was resolved")
-    return value
-
-
-def _repo_on_main(reference: str, instead: str) -> str:
-    repo, revision = split_hub_url(reference)
-    if revision:
-        raise BadValue(f"names a revision; give the id alone, and the revision as {instead}")
-    return repo
-
-
 def _settable(facts: Facts) -> set[str]:
     spellings = (*names.flag_variables(facts), *names.opposite_variables(facts), *names.ALIASES)
     return {*_OWN_NAMES, *spellings, *legacy.TRANSLATED}
@@ -257,7 +196,7 @@ def _settle_model(draft: Draft, on_platform: bool) -> None:
 
 def _check_flags(draft: Draft) -> None:
     flags, sources = draft.flags, draft.sources
-    draft.refine(FlagName.HF_TOKEN, _token)
+    draft.refine(FlagName.HF_TOKEN, token)
     draft.refine(
         FlagName.CHAT_TEMPLATE, lambda text: load_chat_template(text, draft.facts.chat_templates)
     )
@@ -283,7 +222,7 @@ def _check_flags(draft: Draft) -> None:
 def _speculation(config: dict[str, Any], draft: Draft) -> dict[str, Any]:
     config = dict(config)
     if isinstance(config.get("model"), str):
-        config["model"] = _repo_on_main(config["model"], "revision in SPECULATIVE_CONFIG")
+        config["model"] = repo_on_main(config["model"], "revision in SPECULATIVE_CONFIG")
     if "method" in config:
         source = f"method in {draft.sources[FlagName.SPECULATIVE_CONFIG]}"
         config["method"] = draft.read(

@@ -23,6 +23,9 @@ def log_settings(settings: Settings) -> None:
         for field, variable in OWN_VARIABLES.items()
         if not variable.listener or field in settings.sources
     }
+    own |= {
+        n.upper(): (v, n.upper()) for n, v in vars(settings.limits).items() if n in settings.sources
+    }
     flags = {n.upper(): (value, settings.sources.get(n)) for n, value in settings.flags.items()}
     defaults = []
     for name, (value, source) in {**own, **flags}.items():

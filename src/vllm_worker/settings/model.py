@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, SecretStr
 
 from vllm_worker.facts import Flag
+from vllm_worker.job_limits import JobLimits
 from vllm_worker.local_disk import default_local_cache_dir
 from vllm_worker.settings.values import COUNT, TEXT
 
@@ -196,6 +197,7 @@ class Settings(BaseModel):
         Variable("API_KEY VLLM_API_KEY", TEXT, "The bearer token to require.", listener=True),
     ] = None
 
+    limits: JobLimits = JobLimits()
     # The vLLM flags that the user set, by snake_case name, as JSON values.
     flags: Mapping[str, Any] = Field(default_factory=dict)
     # For requests with tools alone: a parser's name, "auto" or "off". None leaves all to the flags.

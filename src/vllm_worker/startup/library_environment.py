@@ -2,7 +2,9 @@
 
 from vllm_worker import environment
 from vllm_worker.engine.device import Device
-from vllm_worker.engine.variables import engine_variables
+from vllm_worker.engine.patches.spare_places import SHARES_ENGINE
+from vllm_worker.engine.variables import engine_variables, limit_variables
+from vllm_worker.flag_names import FlagName
 from vllm_worker.settings import Settings
 from vllm_worker.startup.cache import StartupCache
 from vllm_worker.store import Places, writable_environment
@@ -18,6 +20,9 @@ def prepare_for_store(settings: Settings, places: Places) -> None:
 
 
 def prepare_for_engine(settings: Settings, device: Device, cache: StartupCache) -> None:
-    defaults = engine_variables(settings.flags, on_cpu=device.is_cpu)
+    defaults = engine_variables(settings.flags, on_cpu=device.is_cpu) | limit_variables(
+        settings.limits
+    )
     unset = {name: value for name, value in defaults.items() if name not in settings.variables}
-    environment.write(unset | cache.environment(settings.variables))
+    shares = {SHARES_ENGINE: None if FlagName.SCHEDULING_POLICY in settings.flags else "1"}
+    environment.write({**unset, **shares, **cache.environment(settings.variables)})

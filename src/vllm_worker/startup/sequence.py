@@ -108,6 +108,7 @@ class Sequence:
         engine = Engine(
             guards_media=not settings.allow_private_media_urls,
             own_adapters=dict.fromkeys(names, own) if own else {},
+            limits=settings.limits,
         )
         view = None if files.is_whole else str(flags[FlagName.MODEL])
         try:

@@ -6,7 +6,7 @@ import contextvars
 import logging
 import signal
 from collections.abc import Coroutine, Iterator
-from typing import Any, ClassVar, NoReturn, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from vllm_worker import environment, fork_safety, user_code
 from vllm_worker.codes import Code
@@ -26,6 +26,7 @@ from vllm_worker.worker import Worker
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
+_DEADLINE_SLICES = 10
 
 
 class Starter:
@@ -154,7 +155,12 @@ class Starter:
 @contextlib.contextmanager
 def _deadline(seconds: float, phases: Phases) -> Iterator[None]:
     # A signal, because imports and vLLM's start block the event loop.
-    def expire(*_: object) -> NoReturn:
+    # It comes in slices, so that a pause of the whole process costs one slice at most.
+    slices = iter(range(1, _DEADLINE_SLICES))
+
+    def expire(*_: object) -> None:
+        if next(slices, None):
+            return
         error = WorkerError(
             Code.STARTUP_TIMEOUT,
             f"The worker was not ready after {seconds:g} s. Finished so far: {phases}.",
@@ -165,7 +171,7 @@ def _deadline(seconds: float, phases: Phases) -> Iterator[None]:
         exit_now(1)
 
     signal.signal(signal.SIGALRM, expire)
-    signal.setitimer(signal.ITIMER_REAL, seconds)
+    signal.setitimer(signal.ITIMER_REAL, seconds / _DEADLINE_SLICES, seconds / _DEADLINE_SLICES)
     try:
         yield
     finally:

@@ -5,7 +5,6 @@ import binascii
 import json
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -16,10 +15,12 @@ from vllm.multimodal.media import MediaConnector
 
 from vllm_worker.codes import Code
 from vllm_worker.engine.call import App, Message, Receive, Send
+from vllm_worker.engine.front.media import Undecoded
 from vllm_worker.errors import WorkerError
 
 _URL = re.compile(r"[a-z]+://|data:|file:", re.IGNORECASE)
 _FIELD = re.compile(r"[a-z_]+(\[\])?")
+_MOST_FIELDS = 1000  # as for a form
 _SEND_IT_SO = 'Send "file" as base64, as a base64 data: URL, or as a public URL.'
 
 
@@ -27,21 +28,12 @@ class _NotFetched(Exception):
     pass
 
 
-class _Bytes:
-    """For vLLM's connector, in place of a decoder."""
-
-    def get_max_bytes(self) -> int:
-        return int(envs.VLLM_MAX_AUDIO_CLIP_FILESIZE_MB * 2**20)
-
-    def load_bytes(self, data: bytes) -> bytes:
-        return data
+class _AudioFile(Undecoded):
+    def __init__(self) -> None:
+        super().__init__(int(envs.VLLM_MAX_AUDIO_CLIP_FILESIZE_MB * 2**20))
 
     def load_base64(self, media_type: str, data: str) -> bytes:
         return _decode(data)
-
-    def load_file(self, path: Path) -> bytes:
-        with path.open("rb") as file:
-            return file.read(self.get_max_bytes() + 1)
 
 
 def taking_audio_as_json(app: App, model_config: Any) -> App:
@@ -85,7 +77,7 @@ async def _audio_of(file: object, connector: Any) -> bytes:
         return _decode(file)
     try:
         timeout = envs.VLLM_AUDIO_FETCH_TIMEOUT
-        return bytes(await connector.load_from_url_async(file, _Bytes(), fetch_timeout=timeout))
+        return bytes(await connector.load_from_url_async(file, _AudioFile(), fetch_timeout=timeout))
     except WorkerError:
         raise
     except Exception as error:
@@ -105,6 +97,13 @@ def _decode(text: str) -> bytes:
 def _form(fields: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if (options := fields.pop("stream_options", None)) and isinstance(options, dict):
         fields |= {f"stream_{name}": value for name, value in options.items()}
+    if (
+        sum(len(value) if isinstance(value, list) else 1 for value in fields.values())
+        > _MOST_FIELDS
+    ):
+        raise WorkerError(
+            Code.LIMIT_EXCEEDED, f"The body has over {_MOST_FIELDS} fields.", "Send fewer."
+        )
     for name, value in fields.items():
         if not _FIELD.fullmatch(name):
             raise WorkerError(

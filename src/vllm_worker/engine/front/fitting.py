@@ -6,19 +6,30 @@ from vllm import envs
 
 from vllm_worker.engine.call import App
 from vllm_worker.engine.front.audio import taking_audio_as_json
-from vllm_worker.engine.front.generating import watch_generation
+from vllm_worker.engine.front.generating import Generating
+from vllm_worker.engine.front.media import MediaBudget
 from vllm_worker.engine.front.model_cards import add_model_route
+from vllm_worker.engine.front.refusing import handle_our_error
 from vllm_worker.engine.front.responses import keep_responses
-from vllm_worker.engine.front.tokenizing import tokenize_in_turn
+from vllm_worker.engine.front.tokenizing import bound_tokenizing, give_heavy_jobs_a_thread
+from vllm_worker.engine.front.validating import stop_at_first_faults
+from vllm_worker.errors import WorkerError
+from vllm_worker.job_limits import JobLimits
 
 
-def fit_front(app: Any, llm: Any) -> App:
+def fit_front(app: Any, llm: Any, limits: JobLimits) -> App:
     """Returns what to call in the app's place."""
+    model = llm.model_config
     add_model_route(app)
-    watch_generation(llm)
-    tokenize_in_turn(llm.renderer)
+    app.add_exception_handler(WorkerError, handle_our_error)
+    stop_at_first_faults(app)
+    bound_tokenizing(llm.renderer, limits)
+    # Such a model's pictures are processed on that thread too, with a cache that allows only one.
+    is_one_lane = model.is_multimodal_model and model.runner_type == "pooling"
+    give_heavy_jobs_a_thread(llm.renderer, is_one_lane=is_one_lane)
+    Generating(llm, limits, MediaBudget(limits) if model.is_multimodal_model else None)
     if responses := getattr(app.state, "openai_serving_responses", None):
         keep_responses(responses, owner_decided=envs.is_set("VLLM_ENABLE_RESPONSES_API_STORE"))
     if getattr(app.state, "openai_serving_transcription", None):
-        return taking_audio_as_json(app, llm.model_config)
+        return taking_audio_as_json(app, model)
     return app  # type: ignore[no-any-return]

@@ -1,23 +1,86 @@
-"""Tokenises the prompts of a list one by one, so that a bad one can be named."""
+"""Tokenises so that a long prompt holds up no short one, and costs no more than one that fits.
 
-from collections.abc import Sequence
+vLLM has one thread for all jobs, and tokenises a whole text before it counts the tokens.
+"""
+
+import contextvars
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from vllm.exceptions import VLLMClientError
+from vllm.exceptions import VLLMClientError, VLLMValidationError
+from vllm.utils.async_utils import make_async
 
-from vllm_worker.engine.front.generating import name_the_prompt
+from vllm_worker.engine.call import current_call
+from vllm_worker.engine.front.refusing import name_the_prompt, refusing
+from vllm_worker.errors import WorkerError
+from vllm_worker.job_limits import JobLimits, exceeded
+
+_LIGHT_BYTES, _LIGHT_PROMPTS = 32_000, 16
+_PIECE = 32_000
+# Few texts have more characters a token, so only a longer one is worth counting beforehand.
+_CHARACTERS_A_TOKEN = 6
 
 
-def tokenize_in_turn(renderer: Any) -> None:
+def give_heavy_jobs_a_thread(renderer: Any, *, is_one_lane: bool) -> None:
+    """One, so that the memory of only one is in use at a time."""
+    heavy = ThreadPoolExecutor(renderer.model_config.renderer_num_workers, "heavy-jobs")
+    light = renderer._executor.submit
+
+    def submit(work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        request = call.request if (call := current_call.get()) else None
+        is_heavy = request and (
+            len(request.body) > _LIGHT_BYTES or request.prompts > _LIGHT_PROMPTS
+        )
+        lane: Callable[..., Future[Any]] = heavy.submit if is_heavy and not is_one_lane else light
+        return lane(contextvars.copy_context().run, work, *args, **kwargs)
+
+    renderer._executor.submit = submit
+
+
+def bound_tokenizing(renderer: Any, limits: JobLimits) -> None:
+    tokenize = renderer._tokenize_prompt
+    most = limits.characters_for(renderer.model_config.max_model_len)
+
+    def bounded(prompt: Any, params: Any) -> Any:
+        text, wanted = prompt["prompt"], params.max_input_tokens
+        if params.truncate_prompt_tokens is not None and len(text) > most:
+            side = params.truncation_side or renderer.tokenizer.truncation_side
+            prompt["prompt"] = text[-most:] if side == "left" else text[:most]
+        elif len(text) > most:
+            raise exceeded(f"A prompt has {len(text):,} characters", most, "MAX_PROMPT_CHARACTERS")
+        elif params.truncate_prompt_tokens is None and wanted:
+            _count_in_pieces(renderer.tokenizer, text, wanted)
+        return tokenize(prompt, params)
+
     async def tokenize_prompts(prompts: Sequence[Any], params: Any) -> list[Any]:
+        """One by one, so that heavy jobs take turns, and a bad prompt can be named."""
         done: list[Any] = []
-        try:
-            for prompt in prompts:
-                done.append(await renderer.tokenize_prompt_async(prompt, params))
-        except VLLMClientError as error:
-            if len(prompts) > 1:
-                name_the_prompt(error, len(done))
-            raise
+        with refusing():
+            try:
+                for prompt in prompts:
+                    done.append(await renderer.tokenize_prompt_async(prompt, params))
+            except VLLMClientError as error:
+                if len(prompts) > 1:
+                    name_the_prompt(error, len(done))
+                raise
+            except WorkerError as error:
+                raise error.about(f"Prompt {len(done)}") if len(prompts) > 1 else error from None
         return done
 
+    renderer._tokenize_prompt = bounded
+    renderer._tokenize_prompt_async = make_async(bounded, executor=renderer._executor)
     renderer.tokenize_prompts_async = tokenize_prompts
+
+
+def _count_in_pieces(tokenizer: Any, text: str, most: int) -> None:
+    if len(text) <= max(_PIECE, _CHARACTERS_A_TOKEN * most):
+        return
+    count = 0
+    for start in range(0, len(text), _PIECE):
+        # A cut can add a token or two.
+        count += len(tokenizer.encode(text[start : start + _PIECE], add_special_tokens=False)) - 8
+        if count > most:
+            raise VLLMValidationError(
+                f"This model's maximum context length is {most} tokens, and the prompt has more."
+            )

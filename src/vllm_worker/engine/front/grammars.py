@@ -1,0 +1,153 @@
+"""Tries each new constraint in a process that can be killed, before the engine gets it.
+
+In the engine, a grammar that takes hours to compile cannot be stopped, and one that crashes the
+compiler ends every job.
+"""
+
+import asyncio
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import re
+import signal
+from collections import OrderedDict
+from typing import Any, NoReturn
+
+import psutil
+
+from vllm_worker.codes import Code
+from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.job_limits import JobLimits, exceeded
+
+# vLLM validates a constraint again on the loop that all jobs share.
+_VALIDATION_SECONDS = 0.5
+_MOST_BYTES = 2**30
+_AT_ONCE = 4
+_REMEMBERED = 1024
+_POLL_SECONDS = 0.005
+_SMALL = 2000
+# Without these, a small schema makes a small grammar.
+_MAY_MULTIPLY = re.compile(r'"(\$ref|pattern\w*|format|allOf|(min|max)[A-Z]\w*|multipleOf)"')
+_TOO_SLOW = signal.SIGVTALRM
+
+
+class GrammarTrials:
+    def __init__(self, llm: Any, limits: JobLimits) -> None:
+        self._llm, self._limits = llm, limits
+        self._is_on = llm.vllm_config.structured_outputs_config.backend in ("auto", "xgrammar")
+        self._verdicts: OrderedDict[bytes, WorkerError | None] = OrderedDict()
+        self._running: dict[bytes, asyncio.Event] = {}
+        self._places = asyncio.Semaphore(_AT_ONCE)
+
+    async def check(self, constraint: Any) -> None:
+        from vllm.v1.structured_output.request import get_structured_output_key
+
+        try:
+            kind, text = get_structured_output_key(constraint)
+        except ValueError:
+            return  # vLLM will say so
+        is_schema = kind.name in ("JSON", "JSON_OBJECT") and not _MAY_MULTIPLY.search(text)
+        if len(text) < _SMALL and (is_schema or kind.name == "CHOICE"):
+            return
+        key = hashlib.sha256(f"{kind.name} {text}".encode()).digest()
+        while running := self._running.get(key):
+            await running.wait()
+        if key not in self._verdicts:
+            self._running[key] = asyncio.Event()
+            try:
+                if kind.name in ("JSON", "STRUCTURAL_TAG"):
+                    self._limits.check(
+                        "max_schema_properties", _properties(text), "properties in its schema"
+                    )
+                async with self._places:
+                    self._verdicts[key] = await self._trial(constraint) if self._is_on else None
+            finally:
+                self._running.pop(key).set()
+        self._verdicts.move_to_end(key)
+        verdict = self._verdicts[key]
+        if len(self._verdicts) > _REMEMBERED:
+            self._verdicts.popitem(last=False)
+        if verdict:
+            raise WorkerError(verdict.code, verdict.message, verdict.hint)
+
+    @functools.cached_property
+    def _backend(self) -> Any:
+        from vllm.v1.structured_output.backend_xgrammar import XgrammarBackend
+
+        config = self._llm.vllm_config
+        return XgrammarBackend(
+            config, self._llm.renderer.tokenizer, config.model_config.get_vocab_size()
+        )
+
+    async def _trial(self, constraint: Any) -> WorkerError | None:
+        backend = await asyncio.to_thread(lambda: self._backend)
+        try:
+            pid = os.fork()
+        except OSError as error:
+            message = f"The constraint could not be checked: {error.strerror}."
+            raise WorkerError(Code.HOST_FAULT, message, "Send the job again.", Blame.HOST) from None
+        if pid == 0:
+            _compile_and_exit(backend, constraint)
+        child, most = psutil.Process(pid), self._limits.max_grammar_seconds
+        try:
+            room = psutil.Process().memory_info().rss + _MOST_BYTES
+            for _ in range(round(most / _POLL_SECONDS)):  # counted, so a pause does not use it up
+                await asyncio.sleep(_POLL_SECONDS)
+                if ended := os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                    return _verdict(ended)
+                if child.memory_info().rss > room:
+                    return _too_complex("takes over 1 GB to compile")
+            return exceeded("The constraint takes too long to compile", most, "MAX_GRAMMAR_SECONDS")
+        finally:
+            os.kill(pid, signal.SIGKILL)
+            asyncio.get_running_loop().run_in_executor(None, os.waitpid, pid, 0)
+
+
+def _compile_and_exit(backend: Any, constraint: Any) -> NoReturn:
+    try:
+        from vllm.sampling_params import SamplingParams
+        from vllm.v1.structured_output.backend_xgrammar import validate_xgrammar_grammar
+        from vllm.v1.structured_output.request import get_structured_output_key
+
+        os.closerange(0, os.sysconf("SC_OPEN_MAX"))
+        os.nice(10)
+        signal.setitimer(signal.ITIMER_VIRTUAL, _VALIDATION_SECONDS)
+        params = SamplingParams(structured_outputs=constraint)
+        validate_xgrammar_grammar(params)
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        backend.compile_grammar(*get_structured_output_key(params.structured_outputs))
+    finally:
+        os._exit(0)  # what is merely wrong, vLLM will refuse in its own words
+
+
+def _verdict(ended: Any) -> WorkerError | None:
+    if ended.si_code == os.CLD_EXITED:
+        return None
+    if ended.si_status == _TOO_SLOW:
+        return _too_complex(f"takes over {_VALIDATION_SECONDS} s to read")
+    return WorkerError(Code.INVALID_REQUEST, "The constraint crashes its compiler.", "Simplify it.")
+
+
+def _too_complex(what: str) -> WorkerError:
+    hint = "Use fewer optional properties, choices and repeat counts."
+    return WorkerError(Code.LIMIT_EXCEEDED, f"The constraint {what}, which is the limit.", hint)
+
+
+def _properties(schema: str) -> int:
+    count = 0
+
+    def note(members: dict[str, Any]) -> int:
+        nonlocal count
+        if isinstance(size := members.get("properties"), _Size):
+            count += size
+        return _Size(len(members))
+
+    with contextlib.suppress(ValueError, RecursionError):
+        json.loads(schema, object_hook=note)
+    return count
+
+
+class _Size(int):
+    """Stands for an object with this many members."""

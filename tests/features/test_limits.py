@@ -1,0 +1,191 @@
+"""Each row of the manual's table of limits at its edge, and jobs that would harm the others."""
+
+import json
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from testbed.harness import error_of, wait_for
+from testbed.heavy_jobs import HELLO, ONE, SMALL, as_text, history, schema
+from tests.faults.helpers import wait_for_idle_engine
+from tests.jobs.support import context
+from vllm_worker.codes import Code
+from vllm_worker.errors import WorkerError
+from vllm_worker.facts import load_facts
+from vllm_worker.jobs import parse_job
+from vllm_worker.jobs.json_text import read_json
+from vllm_worker.jobs.routes import INFERENCE_ROUTES
+from vllm_worker.settings import load_settings
+
+PROMPT = {"prompt": "a", **ONE}
+
+
+def nested(levels, inner, key):
+    for _ in range(levels - 1):
+        inner = {key: inner}
+    return inner
+
+
+def parts(count):
+    return {"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}] * count}]}
+
+
+@pytest.mark.parametrize(
+    ("make", "most", "variable"),
+    [
+        (lambda n: {"prompt": "a" * (n - 47)}, 32_000_000, "MAX_JOB_BYTES"),
+        (lambda n: {"prompt": "a", "other": [""] * (n - 3)}, 500_000, "MAX_JOB_VALUES"),
+        (lambda n: {"messages": history(n)}, 10_000, "MAX_JOB_MESSAGES"),
+        (parts, 30_000, "MAX_JOB_MESSAGES"),
+        (lambda n: PROMPT | {"n": n}, 256, "MAX_JOB_N"),
+        (lambda n: {"prompt": ["a"] * n}, 4096, "MAX_JOB_SEQUENCES"),
+        (
+            lambda n: {"route": "/v1/embeddings", "body": {"input": ["a"] * n}},
+            4096,
+            "MAX_JOB_SEQUENCES",
+        ),
+        (lambda n: PROMPT | {"stop": "a" * (n - 2)}, 64_000, None),
+        (lambda n: PROMPT | {"other": nested(n - 1, {"a": 1}, "a")}, 100, None),
+    ],
+)
+def test_the_workers_own_limits_at_their_edge_and_raised(make, most, variable):
+    def read(size, **variables):
+        own = context(limits=load_settings(variables, load_facts()).limits)
+        return parse_job(read_json(as_text(make(size)).encode(), own), own)
+
+    assert read(most).body
+    with pytest.raises(WorkerError) as caught:
+        read(most + 1)
+    assert caught.value.code == "limit_exceeded"
+    assert f"{most:,}" in caught.value.message
+    if variable:
+        assert variable in caught.value.message
+        assert read(most + 1, **{variable: str(2 * most)}).body
+
+
+def test_token_ids_count_by_the_list_and_commas_in_text_do_not_count():
+    for job in ({"prompt": [[1] * 1000] * 2000}, {"prompt": '[{"a":1.5},' * 200_000}):
+        assert parse_job(read_json(as_text(job).encode(), context()), context()).body
+    long = as_text({"prompt": [1] * 600_000}).encode()
+    assert read_json(long, context(context_length=1_000_000))
+    with pytest.raises(WorkerError, match="in one list"):
+        read_json(long, context())
+
+
+def tokenize(size):
+    return {"route": "/tokenize", "body": {"prompt": " " * size}}
+
+
+def required(count):
+    return {"route": "/v1/completions", "body": PROMPT | {"guided_json": {
+        "$defs": {"unused": schema(count)["guided_json"]}, "enum": [1]}}}  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("make", "most"),
+    [
+        (lambda n: PROMPT | {"stop": list(map(str, range(n)))}, 4),
+        (lambda n: PROMPT | {"bad_words": [f"w{at}" for at in range(n)]}, 64),
+        (lambda n: PROMPT | {"logprobs": n}, 20),
+        (lambda n: PROMPT | {"guided_json": nested(n, {"type": "null"}, "items")}, 64),
+        (required, 5000),
+        (tokenize, 2_000_000),
+    ],
+    ids=["stop", "bad words", "logprobs", "depth", "properties", "characters"],
+)
+def test_the_engines_limits_at_their_edge(endpoint, make, most):
+    assert endpoint.runsync(make(most))["status"] == "COMPLETED"
+    error = error_of(endpoint.runsync(make(most + 1)))
+    assert (error["code"], error["retryable"]) == ("limit_exceeded", False), error
+
+
+@pytest.mark.parametrize(
+    ("job", "code"),
+    [
+        ({"messages": [{"content": 5}] * 6000}, "invalid_request"),
+        ({"route": "/v1/responses", "body": {"input": history(6000, 5)}}, "invalid_request"),
+        ({"prompt": "word " * 10_000}, "context_too_long"),
+        (schema(20_000), "limit_exceeded"),
+        (PROMPT | {"guided_json": {"$ref": "#"}}, "invalid_request"),
+        (PROMPT | {"guided_grammar": "root ::= root"}, "invalid_request"),
+        (
+            {"prompt": "a", "guided_grammar": 'root ::= "a" b\nb ::= b', "stream": True},
+            "invalid_request",
+        ),
+        (
+            PROMPT | {"guided_choice": [f"choice {at} of many" for at in range(400_000)]},
+            "limit_exceeded",
+        ),
+    ],
+    ids=range(8),
+)
+def test_a_permanent_fault_is_not_retryable_and_leaves_constraints_working(endpoint, job, code):
+    error = error_of(endpoint.runsync(job))
+    assert (error["code"], error["retryable"]) == (code, False), error
+    after = endpoint.runsync({"prompt": "a", "guided_regex": "zebra7"})
+    assert after["output"][0]["choices"][0]["text"] == "zebra7"
+
+
+LONG = {"max_tokens": 900, "ignore_eos": True}
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        {"prompt": ["a"] * 4096, **LONG},
+        {"prompt": "a", "n": 256, **LONG},
+        {"batch": ["a"] * 300, **LONG},
+        {"prompt": ["a"] * 300, "apply_chat_template": True, **LONG},
+    ],
+    ids=["prompts", "n", "batch", "chats"],
+)
+def test_a_small_job_ends_while_one_of_many_sequences_fills_the_engine(endpoint, job):
+    job_id = endpoint.run(job)
+    wait_for(lambda: endpoint.worker_status()["load"]["waiting"] > 100, 120)
+    assert endpoint.runsync(SMALL)["status"] == "COMPLETED"
+    assert endpoint.cancel(job_id)["status"] == "CANCELLED"
+    wait_for_idle_engine(endpoint)
+
+
+def test_jobs_that_cannot_be_read_are_told_and_the_one_beside_them_runs(endpoint):
+    deep, huge = '{"prompt": ' + "[" * 1500 + "]" * 1500 + "}", '{"seed": ' + "9" * 5000 + "}"
+    *bad, good = map(endpoint.wait, endpoint.run_raw(deep, huge, None, json.dumps(SMALL)))
+    assert good["status"] == "COMPLETED"
+    codes = [error_of(reply)["code"] for reply in bad]
+    assert codes == ["limit_exceeded", "invalid_request", "invalid_request"]
+    assert 'no "input"' in error_of(endpoint.wait(endpoint.run_raw(None)[0]))["message"]
+
+
+_FIELDS = sorted({name for fields in load_facts().request_fields.values() for name in fields})
+_NAMES = st.sampled_from([*_FIELDS, "tokens", "query", "items", "role", "content", "type", "batch"])
+_WORDS = st.sampled_from(["user", "text", "function", "json_schema", "auto", "image_url"])
+_VALUES = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers(-3, 3)
+    | st.integers(min_value=2**31)
+    | st.floats(allow_nan=False, allow_infinity=False)
+    | st.text(max_size=5)
+    | _WORDS,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(_NAMES, inner, max_size=3),
+    max_leaves=6,
+)
+_SOUND = {"messages": HELLO, "prompt": "a", "input": "a", "max_tokens": 1, "max_output_tokens": 1}
+_ROUTES = [None, *sorted(INFERENCE_ROUTES), "/v1/models", "/v1/models/a", "/v1/responses/a"]
+
+
+@settings(
+    derandomize=True, max_examples=300, deadline=None, suppress_health_check=list(HealthCheck)
+)
+@given(st.sampled_from(_ROUTES), st.dictionaries(_NAMES, _VALUES, max_size=3), st.booleans())
+def test_any_json_on_any_open_route_gets_a_reply_or_a_coded_error(endpoint, route, fields, sound):
+    body = (_SOUND if sound else {}) | fields
+    job_id = endpoint.run(
+        {"route": route, "body": body} if route else body, executionTimeout=60_000
+    )
+    reply = endpoint.wait(job_id)
+    if reply["status"] != "COMPLETED":
+        error = error_of(reply)
+        assert error["code"] in set(Code) - {Code.INTERNAL_ERROR}, error
+        assert not error["retryable"], error
