@@ -40,6 +40,7 @@ check-vllm: venv
 
 docs: setup
 	$(BIN)/python -m builder.configuration_page
+	$(BIN)/python -m builder.image_facts
 
 lock:
 	$(PYTHON) -m builder.lock $(ARGS)

@@ -57,12 +57,8 @@ def _own(*, listener: bool) -> str:
 
 
 def _flags(facts: Facts) -> str:
-    rows = [
-        (_code(variable), _takes(facts.flags[name]), _default(facts.flags[name].default))
-        for variable, name in sorted(names.flag_variables(facts).items())
-    ]
     release = facts.vllm_version.partition("+")[0]
-    return f"As of vLLM {release}.\n\n" + _table(("Variable", "Takes", "vLLM's default"), rows)
+    return f"As of vLLM {release}: {_code(*sorted(names.flag_variables(facts)))}.\n"
 
 
 def _takes(flag: Flag) -> str:

@@ -2,7 +2,7 @@
 
 import sys
 
-from builder.environment import BUILDER, lock_path, pinned_uv, run
+from builder.environment import BUILDER, ROOT, lock_path, pinned_uv, run
 
 _DEVELOPMENT = ("--group", "dev")
 _LOCKS = {
@@ -20,7 +20,12 @@ def main() -> None:
     for name, options in _LOCKS.items():
         run(
             *(pinned_uv(), "pip", "compile", "pyproject.toml", *options),
-            *("--overrides", BUILDER / "overrides.txt", "--output-file", lock_path(name)),
+            *(
+                "--overrides",
+                ROOT / "src/vllm_worker/overrides.txt",
+                "--output-file",
+                lock_path(name),
+            ),
             *("--universal", "--python-version", "3.11", "--generate-hashes"),
             *("--quiet", "--no-annotate", "--custom-compile-command", "make lock"),
             *sys.argv[1:],

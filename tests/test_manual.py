@@ -1,6 +1,8 @@
 """The README's commands work, and the docs agree with the code."""
 
 import json
+import os
+import pty
 import re
 import shlex
 import subprocess
@@ -9,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from testbed.harness import ROOT, native_text
+from testbed.harness import ROOT, native_text, worker_environment
 from tests.support import Process, free_port
 from vllm_worker.codes import Code
 
@@ -63,17 +65,21 @@ def test_make_run_is_the_bare_local_run():
 
 
 @pytest.mark.engine
-def test_the_readmes_own_job_generates_text():
+def test_the_readmes_own_job_generates_text_with_a_quiet_log_at_a_terminal():
     command = readme_command("--test_input")
-    with Process(command, MODEL_NAME=None) as run:
-        assert run.wait() == 0
-        assert native_text(json.loads(run.stdout)["output"]).strip()
+    ours, terminal = pty.openpty()
+    environ = worker_environment(MODEL_NAME=None)
+    done = subprocess.run(command, env=environ, cwd=ROOT, stdout=subprocess.PIPE, stderr=terminal)
+    assert native_text(json.loads(done.stdout)["output"]).strip()
+    log = os.read(ours, 2**16).decode()
+    assert ("loading" in log, "ready in" in log, "with config" in log) == (True, True, False)
+    assert log.count("WARNING") == 1  # that it runs on a CPU
 
 
 @pytest.mark.engine
 def test_the_readmes_local_endpoint_answers_its_curl():
     port = free_port()
-    with Process(readme_command("serve", port), MODEL_NAME=None) as serve:
+    with Process(readme_command("worker serve", port), MODEL_NAME=None) as serve:
         serve.wait_log("ready in")
         curl = [*readme_command("curl", port), "--noproxy", "*"]
         reply = json.loads(subprocess.run(curl, check=True, capture_output=True).stdout)

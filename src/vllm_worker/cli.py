@@ -9,18 +9,33 @@ from vllm_worker.errors import WorkerError
 from vllm_worker.logs import configure_logging
 
 _COMMANDS = {
+    "plan": "show which GPUs a model needs, and what they cost",
+    "deploy": "create or update a RunPod endpoint for a model",
+    "check": "send an endpoint a few jobs, and report its start and speed",
     "run": "take jobs, or run one with --test_input: the same as `python handler.py`",
     "serve": "run a worker behind a local stand-in for RunPod's API",
     "http": "serve the model over HTTP, for load-balancing endpoints and Kubernetes",
     "doctor": "show where the model's files are and what is wrong with them",
     "fetch": "download a model to a volume or a folder",
+    "install": "add vLLM to this environment, for run, serve and http",
 }
+_EXAMPLES = """examples:
+  vllm-worker plan Qwen/Qwen3-8B
+  vllm-worker deploy Qwen/Qwen3-8B --image you/vllm-worker:1 --name qwen
+  vllm-worker check ENDPOINT_ID
+  MODEL_NAME=Qwen/Qwen3-0.6B vllm-worker serve
+
+A worker is set up by environment variables. MODEL_NAME picks the model, and each of
+vLLM's flags works in upper case, as in MAX_MODEL_LEN=8192."""
 
 
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(
-        prog="vllm-worker", description="A serverless vLLM worker for RunPod."
+        prog="vllm-worker",
+        description="A serverless vLLM worker for RunPod.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
@@ -33,3 +48,5 @@ def main(argv: list[str] | None = None) -> int:
     except WorkerError as error:
         print(error, file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        return 130

@@ -82,6 +82,10 @@ class Code(StrEnum):
     DISK_UNWRITABLE = auto()
     FETCH_OPTION_INVALID = auto()
 
+    # `deploy` and `check`
+    RUNPOD_REFUSED = auto()
+    RUNPOD_UNREACHABLE = auto()
+
     # Several nodes
     NODE_FAILED = auto()
     NODE_MISMATCH = auto()

@@ -27,6 +27,7 @@ from vllm_worker.local_disk import default_local_cache_dir, temporary_cache_dir
 logger = logging.getLogger(__name__)
 
 FORMAT = 1
+IMAGE_FACTS = Path(__file__).with_name("image_facts.json")
 _DESCRIBE_TIMEOUT = 600
 
 Kind = Literal["bool", "int", "float", "str", "json", "json_or_str"]
@@ -80,6 +81,15 @@ def load_facts() -> Facts:
     return parse_facts(text)
 
 
+def image_facts() -> Facts:
+    """Those of the vLLM in the image, which `make docs` keeps in the package."""
+    return parse_facts(IMAGE_FACTS.read_text("utf-8"))
+
+
+def facts_with_or_without_vllm() -> Facts:
+    return load_facts() if importlib.util.find_spec("vllm") else image_facts()
+
+
 def parse_facts(text: str) -> Facts:
     data = json.loads(text)
     if data["format"] != FORMAT:
@@ -121,7 +131,7 @@ def _installed(package: str) -> list[str]:
         raise WorkerError(
             Code.VLLM_UNSUPPORTED,
             f"{package} is not installed in {sys.prefix}.",
-            "Run the worker from its image, or from the .venv that `make run` creates.",
+            "Run `vllm-worker install`, or use the worker's image.",
             Blame.DEPLOYMENT,
         )
     origin = Path(spec.origin)

@@ -21,6 +21,11 @@ from vllm_worker.startup.cluster import Cluster
 
 logger = logging.getLogger(__name__)
 
+_EPILOG = """example:
+  MODEL_NAME=Qwen/Qwen3-0.6B %(prog)s --test_input '{"input": {"prompt": "Hello"}}'
+
+The runpod SDK's --rp_* flags run the handler on the SDK's own loop."""
+
 
 def start(
     handler: Callable[[Any], Any] = api.handler,
@@ -47,7 +52,8 @@ def parser_for(prog: str | None = None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=prog,
         description="On RunPod, take jobs from the queue. Elsewhere, run one job and exit.",
-        epilog="The runpod SDK's --rp_* flags run the handler on the SDK's own loop.",
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     parser.add_argument(

@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import sys
+import warnings
 from contextvars import ContextVar
 
 from vllm_worker import environment
@@ -12,6 +13,7 @@ _SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY|SECRE
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]+(?=@)")
 # Masking anything shorter would garble ordinary words.
 _SHORTEST_SECRET = 8
+QUIET = "_WORKER_QUIET"
 _SDK_LEVELS = {"WARNING": "WARN", "CRITICAL": "ERROR"}
 
 logged_job_id: ContextVar[object] = ContextVar("logged_job_id", default=None)
@@ -42,6 +44,24 @@ class _Formatter(logging.Formatter):
         message = mask_secrets(logging.Formatter().format(record))
         level = _SDK_LEVELS.get(record.levelname, record.levelname)
         return json.dumps({"requestId": job_id, "message": message, "level": level})
+
+
+def is_quiet() -> bool:
+    """At a terminal, unless a level is set. Elsewhere the log is all there is to go by."""
+    is_set = any(environment.shared(name) for name in ("LOG_LEVEL", "VLLM_LOGGING_LEVEL"))
+    return bool(environment.shared(QUIET)) or (sys.stderr.isatty() and not is_set)
+
+
+def quiet_the_libraries() -> dict[str, str]:
+    """Keeps them to their errors. Returns the variables that do so in other processes."""
+    if not is_quiet():
+        return {}
+    warnings.simplefilter("ignore")
+    for name in ("vllm", "torch.utils.cpp_extension"):  # these speak before they read a variable
+        logging.getLogger(name).setLevel(logging.ERROR)
+    levels = dict.fromkeys(("VLLM_LOGGING_LEVEL", "TORCH_CPP_LOG_LEVEL"), "ERROR")
+    others = {"TRANSFORMERS_VERBOSITY": "error", "PYTHONWARNINGS": "ignore"}
+    return {QUIET: "1", **levels, **others}
 
 
 def configure_logging() -> None:

@@ -12,7 +12,7 @@ import pytest
 import soundfile
 
 from testbed.harness import Endpoint, error_of
-from tests.features.support import output_of, streamed
+from tests.features.support import checked, output_of, printed_by, streamed
 
 pytestmark = pytest.mark.engine
 
@@ -107,3 +107,8 @@ def test_audio_past_the_limit_of_length_is_refused(worker):
     soundfile.write(silence := io.BytesIO(), [0.0] * 601 * 1000, 1000, format="flac")
     error = error_of(worker.runsync(job(base64.b64encode(silence.getvalue()).decode())))
     assert (error["code"], "600" in error["message"]) == ("limit_exceeded", True)
+
+
+def test_the_example_and_check(worker, clips):
+    assert "weather" in printed_by(worker, "examples/audio.py", clips / "speech.mp3")
+    assert f"whole job:    {TRANSCRIBE}" in checked(worker)

@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from testbed.harness import MODEL, Endpoint, error_of, native_text, worker_environment
-from tests.features.support import GREEDY, QUESTION, chat_text, output_of, streamed
+from tests.features.support import GREEDY, QUESTION, chat_text, output_of, printed_by, streamed
 from vllm_worker.facts import load_facts
 from vllm_worker.settings import load_settings
 
@@ -147,3 +147,8 @@ def test_tools_on_a_template_without_them_name_the_nearest_parser(worker):
         True,
     )
     assert "nearest is llama3_json" in error["hint"]
+
+
+def test_the_example_of_adapters(worker):
+    lines = printed_by(worker, "examples/adapters.py", "red", "blue").splitlines()
+    assert [line.partition(":")[0] for line in lines] == ["red", "blue"]

@@ -4,6 +4,7 @@ import re
 import pytest
 
 from testbed.harness import ROOT
+from tests.features.support import printed_by
 
 BLOCKS = re.findall(r"```json\n(.*?)```", (ROOT / "docs/jobs.md").read_text("utf-8"), re.DOTALL)
 EXAMPLES = list(zip(map(json.loads, BLOCKS[::2]), map(json.loads, BLOCKS[1::2]), strict=True))
@@ -21,3 +22,14 @@ def shortened(actual, shown):
 @pytest.mark.parametrize(("request_body", "shown"), EXAMPLES)
 def test_each_example_gives_the_reply_shown(endpoint, request_body, shown):
     assert shortened(endpoint.runsync(request_body["input"]), shown) == shown
+
+
+def test_the_example_of_tool_calls(endpoint):
+    assert re.match(
+        r'temperature\(.*"Paris".*\) = 14', printed_by(endpoint, "examples/tool_calls.py"), re.S
+    )
+
+
+def test_the_example_of_a_batch(endpoint):
+    first, _, last = printed_by(endpoint, "examples/batch.py").splitlines()
+    assert (first[:9], last) == ("0 ' Paris", '2 failed: Did you mean "temperature"?')

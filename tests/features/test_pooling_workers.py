@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from testbed.harness import Endpoint, error_of
-from tests.features.support import output_of
+from tests.features.support import checked, output_of, printed_by
 
 pytestmark = pytest.mark.engine
 
@@ -33,6 +33,15 @@ class TestEmbedder:
         assert len(output["data"]) == 200
         assert len(json.dumps(output)) > 1_000_000
 
+    def test_the_input_that_is_too_long_is_named(self, worker):
+        body = {"input": ["a"] * 40 + ["word " * 600, "a"]}
+        error = error_of(worker.runsync({"route": "/v1/embeddings", "body": body}))
+        assert (error["code"], error["message"][:9]) == ("context_too_long", "Prompt 40")
+
+    def test_the_example_and_check(self, worker):
+        assert printed_by(worker, "examples/embeddings.py").startswith("Paris")
+        assert "OpenAI route: /v1/embeddings" in checked(worker)
+
     def test_a_prompt_is_answered_with_the_routes_that_exist(self, worker):
         error = error_of(worker.runsync({"prompt": "Hello"}))
         assert error["code"] == "unknown_route"
@@ -57,3 +66,7 @@ class TestRanker:
         (reply,) = worker.runpod_client().run_sync(job, timeout=120)
         bananas, paris = (item["score"] for item in reply["data"])
         assert paris > bananas
+
+    def test_the_example_and_check(self, worker):
+        assert "Paris" in printed_by(worker, "examples/reranking.py").splitlines()[0]
+        assert "whole job:    /v1/rerank" in checked(worker)

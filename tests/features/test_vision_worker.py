@@ -10,7 +10,7 @@ from PIL import Image
 
 from testbed import heavy_jobs
 from testbed.harness import Endpoint, error_of
-from tests.features.support import GREEDY, output_of, streamed
+from tests.features.support import GREEDY, checked, output_of, streamed
 
 pytestmark = pytest.mark.engine
 
@@ -115,3 +115,7 @@ def test_photos_that_do_not_fit_the_memory_together_take_turns(worker):
 
     jobs = [worker.run(counting(shade)) for shade in (0, 1)]
     assert [worker.wait(job)["status"] for job in jobs] == ["COMPLETED"] * 2
+
+
+def test_check_reads_a_native_stream_of_sse(worker):
+    assert "tokens/s" in checked(worker)

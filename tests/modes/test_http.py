@@ -12,7 +12,7 @@ import pytest
 
 from testbed.harness import MODEL, START_TIMEOUT, wait_for
 from testbed.real_models import linked_model
-from tests.support import Process, free_port
+from tests.support import COMMAND, Process, free_port
 
 HTTP = (sys.executable, "-m", "vllm_worker", "http")
 KEY = "a-key-for-this-test"
@@ -51,7 +51,7 @@ def port():
 
 @pytest.fixture(scope="class")
 def server(port):
-    with Process(HTTP, PORT=str(port), PORT_HEALTH=str(port + 1), API_KEY=KEY) as server:
+    with Process([*HTTP, "--port", str(port)], PORT_HEALTH=str(port + 1), API_KEY=KEY) as server:
         server.wait_log(f"listening on 127.0.0.1:{port + 1}")
         with client_of(port + 1) as health:
             server.first_ping = health.get("/ping").status_code
@@ -70,6 +70,10 @@ class TestOneServer:
 
     def test_ping_answers_204_until_the_engine_is_up(self, server):
         assert server.first_ping == 204
+
+    def test_check_works_without_a_queue(self, server, port):
+        with Process([*COMMAND, "check", f"http://127.0.0.1:{port}"], RUNPOD_API_KEY=KEY) as check:
+            assert (check.wait(), "tokens/s" in check.stdout) == (0, True)
 
     def test_the_openai_client_gets_the_same_text_streamed_and_whole(self, server, port):
         client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=KEY)

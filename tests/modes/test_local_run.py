@@ -5,7 +5,7 @@ import pytest
 
 from testbed.harness import HANDLER, error_of, native_text
 from testbed.real_models import linked_model
-from tests.support import Process
+from tests.support import COMMAND, Process
 from vllm_worker.errors import WorkerError
 from vllm_worker.modes.local import generated_text, read_job
 
@@ -77,3 +77,11 @@ def test_a_bare_local_run_generates_text_fits_the_context_and_leaves_no_process(
         assert text in run.stderr
         assert "running on the CPU" in run.stderr
         assert 128 <= int(re.search(r"context length: (\d+) tokens", run.stderr)[1]) < 8192
+
+
+@pytest.mark.parametrize("command", ["", "run", "serve", "http", "plan", "deploy", "check"])
+def test_each_help_is_its_own_and_has_an_example(command):
+    with Process([*COMMAND, *command.split(), "--help"]) as run:
+        assert run.wait() == 0
+        assert run.stdout.startswith(f"usage: vllm-worker {command}")
+        assert "example" in run.stdout

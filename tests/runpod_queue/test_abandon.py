@@ -1,4 +1,5 @@
 import asyncio
+import json
 from types import SimpleNamespace
 
 from vllm_worker.errors import Blame, WorkerError
@@ -14,7 +15,7 @@ def test_the_open_poll_is_closed_before_a_lost_engine_is_reported(monkeypatch):
 
         async def take(count, on_reply):
             if jobs:
-                return [jobs.pop()]
+                return json.dumps(jobs.pop()).encode()
             polling.set()
             try:
                 await asyncio.Event().wait()

@@ -10,7 +10,16 @@ AWQ = HALF | {"quantization_config": {"quant_method": "awq"}}
 
 
 def refusal(gb, config=HALF, gpus=(24,), float32_share=None, **flags):
-    weights = Weights(int(gb * 1e9), lambda: float32_share)
+    size = int(gb * 1e9)
+    parts = {
+        "F32": (size * (float32_share or 0), 4),
+        "BF16": (size * (1 - (float32_share or 0)), 2),
+    }
+    header = {
+        dtype: {"dtype": dtype, "shape": [1, int(part / each)], "data_offsets": [0, int(part)]}
+        for dtype, (part, each) in parts.items()
+    }
+    weights = Weights({"file": size}, lambda: {} if float32_share is None else {"file": header})
     try:
         check_fit(weights, config, flags, [gib * 2**30 for gib in gpus], 0.92)
     except WorkerError as error:

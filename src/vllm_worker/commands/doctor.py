@@ -12,7 +12,7 @@ from vllm_worker.commands.doctor_parsers import parsers_report
 from vllm_worker.disk import format_size, nearest_existing
 from vllm_worker.engine.device import find_device
 from vllm_worker.errors import WorkerError
-from vllm_worker.facts import load_facts
+from vllm_worker.facts import facts_with_or_without_vllm
 from vllm_worker.logs import mask_secrets
 from vllm_worker.settings import load_settings
 from vllm_worker.startup.model_files import open_store
@@ -29,7 +29,11 @@ Report = dict[str, Any]
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(prog="vllm-worker doctor", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="vllm-worker doctor",
+        description="Show where a model's files are, and what is wrong. It changes nothing.",
+        epilog="example: vllm-worker doctor /workspace/outputs",
+    )
     parser.add_argument("model", nargs="?", help="a Hub id, folder or URI (default: MODEL_NAME)")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     arguments = parser.parse_args(argv)
@@ -46,7 +50,7 @@ def _examine(environ: dict[str, str]) -> Report:
     report: Report = {"format_version": _FORMAT_VERSION, "ok": False, "caches": [], "models": []}
     report["warnings"] = []
     try:
-        facts = load_facts()
+        facts = facts_with_or_without_vllm()
         settings = load_settings(environ, facts)
     except WorkerError as error:
         return {**report, "error": error.to_dict()}

@@ -44,6 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="vllm-worker fetch",
         description="Download and check what a worker with these variables would need.",
+        epilog="example: BASE_PATH=/workspace vllm-worker fetch Qwen/Qwen3-8B",
     )
     add = parser.add_argument
     add("model", nargs="?", help="a Hub id, or an s3:// or tos:// URI (default: MODEL_NAME)")
@@ -76,12 +77,12 @@ def main(argv: list[str]) -> int:
 
 def _fill_cache(model: str | None, *, bake: bool) -> None:
     # Filling a plain folder needs neither the settings nor vLLM, so only this imports them.
-    from vllm_worker.facts import load_facts
+    from vllm_worker.facts import facts_with_or_without_vllm
     from vllm_worker.settings import Settings, load_settings
     from vllm_worker.startup.model_files import fetch_models, open_store, places_for
     from vllm_worker.startup.model_plans import plan_models
 
-    facts = load_facts()
+    facts = facts_with_or_without_vllm()
     settings = load_settings(
         {**environment.read(), **({"MODEL_NAME": model} if model else {})}, facts
     )

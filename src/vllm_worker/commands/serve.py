@@ -7,8 +7,10 @@ import signal
 import sys
 
 from vllm_worker import environment
+from vllm_worker.commands.ports import port_number
 from vllm_worker.commands.run import HANDLER_HELP
 from vllm_worker.emulator import LocalEndpoint, Supervisor
+from vllm_worker.facts import load_facts
 from vllm_worker.settings import DEFAULT_LOCAL_MODEL
 
 logger = logging.getLogger(__name__)
@@ -22,10 +24,14 @@ def main(argv: list[str]) -> int:
         prog="vllm-worker serve",
         description="Run a worker behind a local stand-in for RunPod's API. For development "
         "only: it listens on loopback, checks no key and keeps jobs in memory.",
+        epilog="example: MODEL_NAME=Qwen/Qwen3-0.6B vllm-worker serve --port 8000",
     )
-    parser.add_argument("--port", type=_port, default=8000, help="default 8000; 0 picks a free one")
+    parser.add_argument(
+        "--port", type=port_number, default=8000, help="default 8000; 0 picks a free one"
+    )
     parser.add_argument("--handler", metavar="FILE", help=HANDLER_HELP)
     arguments = parser.parse_args(argv)
+    load_facts()  # without vLLM, say so now and not to each job
     command = [sys.executable, "-m", "vllm_worker", "run"]
     command += [f"--handler={arguments.handler}"] if arguments.handler else []
     asyncio.run(_serve(arguments.port, command))
@@ -60,9 +66,3 @@ async def _serve(port: int, command: list[str]) -> None:
         await supervisor.stop(_DRAIN_SECONDS)
     finally:
         await endpoint.close()
-
-
-def _port(text: str) -> int:
-    if not text.isdecimal() or int(text) > 65535:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a port number from 0 to 65535")
-    return int(text)

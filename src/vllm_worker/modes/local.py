@@ -69,7 +69,11 @@ async def run_locally(program: Program, argument: str) -> int:
     except WorkerError as error:
         print(error, file=sys.stderr)
         result = {"status": "FAILED", "error": error.to_json()}
-    print(json.dumps(result, indent=2, ensure_ascii=False), file=stdout, flush=True)
+    print(
+        json.dumps(result, indent=None if stdout.isatty() else 2, ensure_ascii=False),
+        file=stdout,
+        flush=True,
+    )
     return int("error" in result)
 
 

@@ -64,7 +64,7 @@ def load_settings(environ: Mapping[str, str], facts: Facts) -> Settings:
         **own,
         flags=draft.flags,
         on_platform=on_platform,
-        variables={name: given[name] for name in given.keys() - _settable(facts)},
+        variables={name: given[name] for name in given.keys() - settable_variables(facts)},
         engine_env_removals=tuple(sorted(misleading_variables(environ) | ours_alone)),
         sources=draft.sources,
         warnings=tuple(dict.fromkeys(draft.warnings)),
@@ -154,7 +154,7 @@ def _apply_multi_node(draft: Draft, given: Mapping[str, str]) -> None:
             draft.give(name, given.get(name.upper()), name.upper())
 
 
-def _settable(facts: Facts) -> set[str]:
+def settable_variables(facts: Facts) -> set[str]:
     spellings = (*names.flag_variables(facts), *names.opposite_variables(facts), *names.ALIASES)
     return {*_OWN_NAMES, *spellings, *legacy.TRANSLATED}
 
@@ -164,7 +164,7 @@ def _warn_of_unread(draft: Draft, given: Mapping[str, str]) -> None:
     for name in sorted((listener - _OWN_NAMES) & given.keys()):
         draft.warnings.append(f"{name} is ignored: it sets up the listener of `vllm serve`.")
     known = {*legacy.IGNORED, *draft.facts.variables, *listener}
-    for name, meant in names.near_misses(sorted(given), _settable(draft.facts), known):
+    for name, meant in names.near_misses(sorted(given), settable_variables(draft.facts), known):
         if meant not in given:
             draft.warnings.append(f"{name} is not a setting. Did you mean {meant}?")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import SecretStr
 
-from vllm_worker.logs import is_secret, mask_secrets
+from vllm_worker.logs import is_quiet, is_secret, mask_secrets
 from vllm_worker.settings.draft import shorten
 from vllm_worker.settings.model import OWN_VARIABLES, Settings
 
@@ -29,12 +29,13 @@ def log_settings(settings: Settings) -> None:
     flags = {n.upper(): (value, settings.sources.get(n)) for n, value in settings.flags.items()}
     defaults = []
     for name, (value, source) in {**own, **flags}.items():
-        if source:
+        if source and not is_quiet():
             origin = "environment" if source == name else source
             logger.info("setting %s=%s (%s)", name, _shown(name, value), origin)
         elif value not in (None, ()):
             defaults.append(f"{name}={_shown(name, value)}")
-    logger.info("defaults: %s", " ".join(defaults))
+    if not is_quiet():
+        logger.info("defaults: %s", " ".join(defaults))
     for warning in settings.warnings:
         logger.warning("%s", warning)
 

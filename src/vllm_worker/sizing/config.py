@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 Config = Mapping[str, Any]
+Flags = Mapping[str, Any]
 
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
 

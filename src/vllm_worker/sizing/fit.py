@@ -2,17 +2,21 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.flag_names import FlagName
-from vllm_worker.sizing.config import Config, expert_count, quantization, stored_dtype, text_model
+from vllm_worker.sizing.config import Config, Flags, expert_count, quantization, text_model
 from vllm_worker.sizing.parallel import tensor_parallel_size
-
-Flags = Mapping[str, Any]
+from vllm_worker.sizing.weights import (
+    Weights,
+    bytes_a_parameter,
+    declared_share,
+    growth,
+    loaded_bytes,
+)
 
 # vLLM skips some of what a checkpoint holds: a tied output layer, layers that predict ahead.
 _LOADED_SHARE = 0.9
@@ -21,13 +25,6 @@ _LOADED_SHARE_OF_TEXT_PART = 0.65
 # These tables stay in the host's memory, and their share of the weights is not known here.
 _HOST_TABLES = ("engram_layer_ids", "ple_layer_ids")
 _RESHAPING_OVERRIDE = re.compile(r"layers|experts|quant|architectures|dtype")
-
-
-@dataclass(frozen=True)
-class Weights:
-    size: int
-    # The share of the bytes that are 32-bit floats, or None. Asking may cost a request.
-    float32_share: Callable[[], float | None]
 
 
 def check_fit(
@@ -44,13 +41,12 @@ def check_fit(
     room = (total * usable_share + offloaded) / _share_on_gpus(config, flags)
 
     def loaded(float32_share: float) -> float:
-        return weights.size * _growth(config, flags, float32_share)
+        return weights.size * growth(config, flags, float32_share)
 
-    declared = 0.0 if stored_dtype(config) in ("bfloat16", "float16") else 1.0
-    needed = loaded(declared)
+    needed = loaded(declared_share(config))
     # Trainers leave 32-bit weights beside a config that says 16, so a close case is looked into.
-    if loaded(1) <= room < loaded(0) and (found := weights.float32_share()) is not None:
-        needed = loaded(found)
+    if loaded(1) <= room < loaded(0):
+        needed = loaded_bytes(weights, config, flags)
     if needed <= room:
         return
     message = f"The model's weights are {_gb(weights.size)}"
@@ -100,25 +96,6 @@ def _media_limits(flags: Flags) -> list[Any]:
     return [limit.get("count") if isinstance(limit, dict) else limit for limit in limits]
 
 
-def _growth(config: Config, flags: Flags, float32_share: float) -> float:
-    """Bytes in memory for each byte on disk."""
-    if quantization(config):
-        return (
-            0.5 if flags.get(FlagName.QUANTIZATION_CONFIG) else 1
-        )  # that flag can halve 8 bits again
-    parameters = float32_share / 4 + (1 - float32_share) / 2
-    return parameters * _bytes_a_parameter(flags)
-
-
-def _bytes_a_parameter(flags: Flags) -> float:
-    method = flags.get(FlagName.QUANTIZATION) or ""
-    if flags.get(FlagName.QUANTIZATION_CONFIG) or flags.get(FlagName.LOAD_FORMAT) == "bitsandbytes":
-        return 0.5
-    if method:
-        return 1 if re.search(r"(fp|int)8", method) else 0.5
-    return 4 if flags.get(FlagName.DTYPE) in ("float", "float32") else 2
-
-
 def _ways_out(config: Config, flags: Flags, idle_gpus: int) -> str:
     ways = ["Use larger GPUs (and take the smaller types off the endpoint) or more GPUs a worker"]
     if idle_gpus:
@@ -129,7 +106,7 @@ def _ways_out(config: Config, flags: Flags, idle_gpus: int) -> str:
         ways.append("use a quantised release of the model (AWQ, GPTQ, FP8)")
         if not flags.get(FlagName.QUANTIZATION):
             ways.append("set QUANTIZATION=fp8")
-    if _bytes_a_parameter(flags) > 2:
+    if bytes_a_parameter(flags) > 2:
         ways.append("unset DTYPE")
     if FlagName.GPU_MEMORY_UTILIZATION in flags:
         ways.append("raise GPU_MEMORY_UTILIZATION")

@@ -9,6 +9,7 @@ from vllm_worker.environment import is_switched_on
 from vllm_worker.facts import Facts
 from vllm_worker.flag_names import FlagName
 from vllm_worker.jobs import JobContext
+from vllm_worker.jobs.routes import INFERENCE_ROUTES
 from vllm_worker.settings import Settings
 from vllm_worker.startup.cluster import Cluster
 from vllm_worker.startup.files import Files
@@ -38,6 +39,8 @@ def assemble_worker(
         "vllm_version": facts.vllm_version,
         "model": served,
         "context_length": engine.context_length,
+        "routes": sorted(engine.routes.keys() & INFERENCE_ROUTES),
+        "has_chat_template": files.models.has_chat_template,
         "files": files.models.report,
         FlagName.TOOL_CALL_PARSER: parsers.tools or flags.get(FlagName.TOOL_CALL_PARSER),
         FlagName.REASONING_PARSER: flags.get(FlagName.REASONING_PARSER),

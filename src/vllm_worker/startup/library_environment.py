@@ -5,6 +5,7 @@ from vllm_worker.engine.device import Device
 from vllm_worker.engine.patches.spare_places import SHARES_ENGINE
 from vllm_worker.engine.variables import engine_variables, limit_variables
 from vllm_worker.flag_names import FlagName
+from vllm_worker.logs import quiet_the_libraries
 from vllm_worker.settings import Settings
 from vllm_worker.startup.cache import StartupCache
 from vllm_worker.store import Places, writable_environment
@@ -23,6 +24,7 @@ def prepare_for_engine(settings: Settings, device: Device, cache: StartupCache) 
     defaults = engine_variables(settings.flags, on_cpu=device.is_cpu) | limit_variables(
         settings.limits
     )
+    defaults |= quiet_the_libraries()
     unset = {name: value for name, value in defaults.items() if name not in settings.variables}
     shares = {SHARES_ENGINE: None if FlagName.SCHEDULING_POLICY in settings.flags else "1"}
     environment.write({**unset, **shares, **cache.environment(settings.variables)})

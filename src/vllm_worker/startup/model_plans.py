@@ -17,7 +17,7 @@ from vllm_worker.settings.paths import on_this_mount
 from vllm_worker.sizing import Weights, check_bounds, check_fit
 from vllm_worker.sizing.config import quantization
 from vllm_worker.store import Needs, Store
-from vllm_worker.store.measure import float32_share, weight_sizes
+from vllm_worker.store.measure import weight_headers, weight_sizes
 from vllm_worker.store.plan import Plan
 from vllm_worker.store.planning import read_config
 from vllm_worker.store.verify import adapter
@@ -25,6 +25,7 @@ from vllm_worker.store.wanted import Wanted, wanted_models
 
 logger = logging.getLogger(__name__)
 
+_HEADER_SECONDS = 5
 OWN_ADAPTER = "adapter"  # the key of an adapter that MODEL_NAME names
 
 
@@ -115,7 +116,7 @@ def check_it_can_run(
     )
     if not share or flags.get(FlagName.KV_CACHE_MEMORY_BYTES):  # vLLM then takes what it needs
         share = 1
-    weights = Weights(sum(weight_sizes(plan).values()), lambda: float32_share(plan))
+    weights = Weights(weight_sizes(plan), lambda: weight_headers(plan, _HEADER_SECONDS))
     check_fit(weights, config, flags, [gpu.total_bytes for gpu in gpus], share)
 
 

@@ -99,7 +99,7 @@ class ParserChoice:
         if settings.tool_parser == "auto" and parsers.tools:
             logger.info("tool parser: %s, chosen %s", parsers.tools, self._how)
         elif parsers.no_tools_because:
-            logger.info("tool parser: none. %s", parsers.no_tools_because[0])
+            logger.info("%s", parsers.no_tools_because[0])
         if choice.has_reasoning_markup and FlagName.REASONING_PARSER not in settings.sources:
             logger.info("This model reasons in its replies. REASONING_PARSER=auto sets that apart.")
         return parsers

@@ -75,6 +75,7 @@ class Sequence:
 
         prepare_for_engine(settings, device, cache)
         fitness = FitnessCheck() if self._checks_host else None
+        logger.info("importing vLLM %s", facts.vllm_version)
         import_vllm(facts.vllm_version)
         from vllm_worker.engine.async_engine import Engine
 
@@ -111,6 +112,7 @@ class Sequence:
             limits=settings.limits,
         )
         view = None if files.is_whole else str(flags[FlagName.MODEL])
+        logger.info("loading %s into the engine", settings.model)
         try:
             expect_weights(view, preparation.downloader)
             with cluster.watching_nodes(engine.processes):

@@ -1,24 +1,21 @@
 """Gets the worker ready, once, for all who wait for it. After a failure it can be asked again."""
 
 import asyncio
-import contextlib
 import contextvars
 import logging
-import signal
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine
 from typing import Any, ClassVar, TypeVar
 
 from vllm_worker import environment, fork_safety, user_code
-from vllm_worker.codes import Code
 from vllm_worker.engine.cuda_state import is_cuda_open
 from vllm_worker.engine.device import installed_version
 from vllm_worker.engine.versions import check_version
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.facts import load_facts
-from vllm_worker.processes import exit_now
 from vllm_worker.program import Program
 from vllm_worker.settings import Settings, flags_despite_faults, load_settings, log_settings
 from vllm_worker.startup.cluster import Cluster
+from vllm_worker.startup.deadline import deadline
 from vllm_worker.startup.phases import Phases
 from vllm_worker.startup.recovery import HOST_PAUSES, Recovery
 from vllm_worker.startup.sequence import Sequence
@@ -26,7 +23,6 @@ from vllm_worker.worker import Worker
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
-_DEADLINE_SLICES = 10
 
 
 class Starter:
@@ -100,7 +96,7 @@ class Starter:
             settings = self.read_settings()
             if fault := self._fault or self._recovery.lasting_fault:
                 raise fault
-            with _deadline(settings.startup_timeout, self._phases):
+            with deadline(settings.startup_timeout, self._phases):
                 if self._worker is None:
                     self._booting = self._on_its_own(self._boot(settings, patient))
                     self._worker = await self._booting
@@ -150,29 +146,3 @@ class Starter:
             self._preparing = None  # what it needs may be back by the next job
             raise fault
         self._phases.done("on_start")
-
-
-@contextlib.contextmanager
-def _deadline(seconds: float, phases: Phases) -> Iterator[None]:
-    # A signal, because imports and vLLM's start block the event loop.
-    # It comes in slices, so that a pause of the whole process costs one slice at most.
-    slices = iter(range(1, _DEADLINE_SLICES))
-
-    def expire(*_: object) -> None:
-        if next(slices, None):
-            return
-        error = WorkerError(
-            Code.STARTUP_TIMEOUT,
-            f"The worker was not ready after {seconds:g} s. Finished so far: {phases}.",
-            "Raise VLLM_STARTUP_TIMEOUT, or put the model on the volume with `vllm-worker fetch`.",
-            Blame.HOST,
-        )
-        logger.error("%s", error)
-        exit_now(1)
-
-    signal.signal(signal.SIGALRM, expire)
-    signal.setitimer(signal.ITIMER_REAL, seconds / _DEADLINE_SLICES, seconds / _DEADLINE_SLICES)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)

@@ -1,11 +1,18 @@
 """How large a model's weights are, whether they are on disk or still to be fetched."""
 
+import contextlib
 import json
+import threading
+import time
+from collections import deque
+from typing import Any
 
 from vllm_worker.errors import WorkerError
 from vllm_worker.store.download.headers import local_header, remote_header
 from vllm_worker.store.download.source import NeedsOneStream
 from vllm_worker.store.plan import Plan
+
+_READERS = 8
 
 
 def weight_sizes(plan: Plan) -> dict[str, int]:
@@ -16,29 +23,31 @@ def weight_sizes(plan: Plan) -> dict[str, int]:
     }
 
 
-def float32_share(plan: Plan) -> float | None:
-    """The share of 32-bit floats in the largest shard, by its header. None if it has none."""
-    sizes = weight_sizes(plan)
-    try:
-        header = json.loads(header_of(plan, max(sizes, key=sizes.__getitem__))[8:])
-        header.pop("__metadata__", None)
-        spans = [(t["dtype"], t["data_offsets"][1] - t["data_offsets"][0]) for t in header.values()]
-        return float(sum(n for dtype, n in spans if dtype == "F32") / sum(n for _, n in spans))
-    except (
-        WorkerError,
-        NeedsOneStream,
-        OSError,
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        ArithmeticError,
-    ):
-        return None
+def weight_headers(plan: Plan, seconds: float) -> dict[str, dict[str, Any]]:
+    """Those that can be read in the time. The first and last files, which differ most, go first."""
+    names = sorted(name for name in plan.findings.weights if name.endswith(".safetensors"))
+    by_edge = sorted(range(len(names)), key=lambda at: min(at, len(names) - 1 - at))
+    waiting, headers = deque(names[at] for at in by_edge), {}
+
+    def read() -> None:
+        with contextlib.suppress(IndexError, NeedsOneStream, WorkerError):
+            while name := waiting.popleft():
+                with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
+                    headers[name] = dict(json.loads(header_of(plan, name)[8:]))
+
+    readers = [threading.Thread(target=read, daemon=True) for _ in names[:_READERS]]
+    deadline = time.monotonic() + seconds
+    for reader in readers:
+        reader.start()
+    for reader in readers:
+        reader.join(max(0, deadline - time.monotonic()))
+    waiting.clear()
+    return dict(headers)
 
 
 def header_of(plan: Plan, name: str) -> bytes:
     if path := plan.files.path(name):
         return local_header(path)
-    assert plan.source and plan.listing
+    if not (plan.source and plan.listing and name in plan.listing.files):
+        raise FileNotFoundError(name)
     return remote_header(plan.source, plan.listing.files[name], plan.listing.commit)

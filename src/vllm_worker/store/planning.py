@@ -1,6 +1,8 @@
 """Makes a Plan from the disks and, where they fall short, the source. Writes nothing."""
 
 import contextlib
+import json
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -172,3 +174,19 @@ def read_config(plan: Plan, name: str) -> dict[str, Any]:
     with contextlib.suppress(ValueError, TypeError, RecursionError):
         return dict(parse_loose_json(data))
     return {}
+
+
+def with_remote_config(plan: Plan) -> Plan:
+    """Also judges a config that is yet to be fetched, from a copy that does not last."""
+    coming = [file.name for file in plan.missing]
+    if not plan.needs.config or "config.json" not in coming:
+        return plan
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(read_config(plan, "config.json")))
+        copy = Copy("source", Path(folder), frozenset({"config.json"}), pristine=False)
+        coming.remove("config.json")
+        sizes = {
+            name: size for name, size in (plan.files.sizes or {}).items() if name != "config.json"
+        }
+        files = FileSet([copy, *plan.files.copies], sizes=sizes, promised=coming)
+        return replace(plan, findings=check_files(files, plan.needs, plan.reference.name))

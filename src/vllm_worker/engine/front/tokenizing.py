@@ -3,20 +3,25 @@
 vLLM has one thread for all jobs, and tokenises a whole text before it counts the tokens.
 """
 
+import asyncio
 import contextvars
-from collections.abc import Callable, Sequence
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from vllm.exceptions import VLLMClientError, VLLMValidationError
 from vllm.utils.async_utils import make_async
 
-from vllm_worker.engine.call import current_call
-from vllm_worker.engine.front.refusing import name_the_prompt, refusing
+from vllm_worker.engine.call import Call, current_call
+from vllm_worker.engine.front.refusing import name_the_prompt, refuse
 from vllm_worker.errors import WorkerError
 from vllm_worker.job_limits import JobLimits, exceeded
 
 _LIGHT_BYTES, _LIGHT_PROMPTS = 32_000, 16
+_AT_A_TIME = 64
 _PIECE = 32_000
 # Few texts have more characters a token, so only a longer one is worth counting beforehand.
 _CHARACTERS_A_TOKEN = 6
@@ -26,6 +31,7 @@ def give_heavy_jobs_a_thread(renderer: Any, *, is_one_lane: bool) -> None:
     """One, so that the memory of only one is in use at a time."""
     heavy = ThreadPoolExecutor(renderer.model_config.renderer_num_workers, "heavy-jobs")
     light = renderer._executor.submit
+    inputs: weakref.WeakKeyDictionary[Call, Iterator[int]] = weakref.WeakKeyDictionary()
 
     def submit(work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         request = call.request if (call := current_call.get()) else None
@@ -33,9 +39,22 @@ def give_heavy_jobs_a_thread(renderer: Any, *, is_one_lane: bool) -> None:
             len(request.body) > _LIGHT_BYTES or request.prompts > _LIGHT_PROMPTS
         )
         lane: Callable[..., Future[Any]] = heavy.submit if is_heavy and not is_one_lane else light
+        if call and call.request.prompts > 1 and renderer.model_config.runner_type == "pooling":
+            # Those routes send each input here once, in order.
+            work = functools.partial(
+                _naming, next(inputs.setdefault(call, itertools.count())), work
+            )
         return lane(contextvars.copy_context().run, work, *args, **kwargs)
 
     renderer._executor.submit = submit
+
+
+def _naming(index: int, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return work(*args, **kwargs)
+    except VLLMClientError as error:
+        name_the_prompt(error, index)
+        raise
 
 
 def bound_tokenizing(renderer: Any, limits: JobLimits) -> None:
@@ -54,18 +73,18 @@ def bound_tokenizing(renderer: Any, limits: JobLimits) -> None:
         return tokenize(prompt, params)
 
     async def tokenize_prompts(prompts: Sequence[Any], params: Any) -> list[Any]:
-        """One by one, so that heavy jobs take turns, and a bad prompt can be named."""
+        """A few at a time, so that heavy jobs take turns, and a bad prompt can be named."""
         done: list[Any] = []
-        with refusing():
-            try:
-                for prompt in prompts:
-                    done.append(await renderer.tokenize_prompt_async(prompt, params))
-            except VLLMClientError as error:
-                if len(prompts) > 1:
-                    name_the_prompt(error, len(done))
-                raise
-            except WorkerError as error:
-                raise error.about(f"Prompt {len(done)}") if len(prompts) > 1 else error from None
+        for start in range(0, len(prompts), _AT_A_TIME):
+            few = (renderer.tokenize_prompt_async(p, params) for p in prompts[start:][:_AT_A_TIME])
+            for result in await asyncio.gather(*few, return_exceptions=True):
+                if isinstance(result, WorkerError):
+                    refuse(result.about(f"Prompt {len(done)}") if len(prompts) > 1 else result)
+                if isinstance(result, VLLMClientError) and len(prompts) > 1:
+                    name_the_prompt(result, len(done))
+                if isinstance(result, BaseException):
+                    raise result
+                done.append(result)
         return done
 
     renderer._tokenize_prompt = bounded

@@ -1,0 +1,112 @@
+"""What each layer of a model keeps for a sequence, as vLLM lays it out."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from vllm_worker.flag_names import FlagName
+from vllm_worker.sizing.config import Config, Flags, count, quantization, section, text_model
+from vllm_worker.sizing.layer_kinds import FULL, NONE, SLIDING, STATE, layer_kinds, with_defaults
+from vllm_worker.sizing.weights import bytes_a_number
+
+_HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads")
+_WIDTH = ("hidden_size", "n_embd", "d_model", "dim")
+_ENCODERS = ("bert", "roberta", "mpnet", "electra", "clip", "siglip")
+# These compress or share their caches in ways that the sums below do not know.
+_STRANGE = (
+    *("compress_ratios", "index_topk", "cross_attention_layers", "block_configs"),
+    *("is_encoder_decoder", "hybrid_layer_pattern", "attn_type_list", "linear_attn_config"),
+)
+
+
+@dataclass(frozen=True)
+class KvCache:
+    """On one GPU."""
+
+    bytes_a_token: int = 0  # of the layers that see the whole context
+    windowed_bytes_a_token: int = 0
+    window: int = 0
+    state_bytes: int = 0  # of recurrent layers, for each sequence
+    doubt: str | None = None
+
+    @property
+    def all_bytes_a_token(self) -> int:
+        return self.bytes_a_token + self.windowed_bytes_a_token
+
+    def bytes_for(self, tokens: int, in_flight: int = 0) -> int:
+        """A window also holds the `in_flight` tokens of a prompt that are being computed."""
+        windowed = self.windowed_bytes_a_token * min(tokens, self.window + in_flight)
+        return self.bytes_a_token * tokens + windowed + 2 * self.state_bytes  # one is a checkpoint
+
+
+def kv_cache(config: Config, flags: Flags, tensor_parallel: int = 1) -> KvCache:
+    text = with_defaults(text_model(config))
+    if any(word in str(text.get("model_type")) for word in _ENCODERS):
+        return KvCache()
+    kinds, doubt = layer_kinds(text)
+    full, windowed = (
+        _bytes_a_layer(text, config, flags, tensor_parallel, kind) for kind in (FULL, SLIDING)
+    )
+    state = _state_bytes(text, flags) // tensor_parallel if STATE in kinds else 0
+    if not kinds or (not full and set(kinds) - {STATE, NONE}):
+        doubt = "its config does not give the sizes of its attention"
+    elif STATE in kinds and not state:
+        doubt = "its recurrent layers are of an unknown kind"
+    elif strange := [key for key in _STRANGE if text.get(key)]:
+        doubt = f"its config has {strange[0]}"
+    elif "auto_map" in config and "kv_lora_rank" not in text:
+        doubt = doubt or "it brings its own code"
+    window = count(text, "sliding_window", "attention_chunk_size")
+    return KvCache(
+        kinds.count(FULL) * full,
+        kinds.count(SLIDING) * windowed,
+        window,
+        kinds.count(STATE) * state,
+        doubt,
+    )
+
+
+def _bytes_a_layer(text: Config, config: Config, flags: Flags, gpus: int, kind: str) -> int:
+    number = _bytes_a_value(config, flags)
+    if rank := count(text, "kv_lora_rank"):  # latent attention, which every GPU keeps whole
+        index = count(text, "index_head_dim")
+        return int((rank + count(text, "qk_rope_head_dim")) * number) + index + 4 * bool(index)
+    heads = count(text, *_HEADS)
+    kv_heads = count(text, "num_key_value_heads", "num_kv_heads", "multi_query_group_num") or heads
+    if text.get("multi_query") and not text.get("new_decoder_architecture"):
+        kv_heads = 1
+    size = count(text, "head_dim", "kv_channels", "attention_head_dim")
+    size = size or count(text, *_WIDTH) // max(heads, 1)
+    if kind == FULL:
+        size = count(text, "global_head_dim") or size
+        kv_heads = count(text, "num_global_key_value_heads") or kv_heads
+    # With more GPUs than heads, each has a copy of one.
+    return int(max(1, kv_heads // gpus) * (size + (count(text, "v_head_dim") or size)) * number)
+
+
+def _bytes_a_value(config: Config, flags: Flags) -> float:
+    chosen, stored = flags.get(FlagName.KV_CACHE_DTYPE, "auto"), quantization(config)
+    if chosen == "auto":
+        scheme = section(stored, "kv_cache_scheme").get("num_bits") == 8
+        asks_fp8 = str(stored.get("kv_cache_quant_algo")).upper() == "FP8"
+        return 1 if scheme or asks_fp8 else bytes_a_number(flags)
+    return 1 if "8" in chosen else 0.5625 if "4" in chosen else 2  # four bits come with scales
+
+
+def _state_bytes(text: Config, flags: Flags) -> int:
+    def size(*keys: str) -> int:
+        return count(text, *keys)
+
+    number = bytes_a_number(flags)
+    kept: Any = flags.get(FlagName.MAMBA_SSM_CACHE_DTYPE) or text.get("mamba_ssm_dtype")
+    state_number = 4 if kept == "float32" else number
+    if values := size("linear_num_value_heads") * size("linear_value_head_dim"):  # gated delta
+        keys = size("linear_num_key_heads") * size("linear_key_head_dim")
+        convolution = (2 * keys + values) * (size("linear_conv_kernel_dim") - 1)
+        return convolution * number + values * size("linear_key_head_dim") * state_number
+    if depth := size("mamba_d_state", "ssm_state_size", "state_size"):
+        inner = size("mamba_num_heads") * size("mamba_head_dim")
+        inner = inner or size("mamba_expand", "expand") * size("hidden_size")
+        groups = 2 * size("mamba_n_groups", "n_groups") * depth
+        convolution = (inner + groups) * (size("mamba_d_conv", "conv_kernel") - 1)
+        return convolution * number + inner * depth * state_number
+    return size("hidden_size") * max(0, size("conv_L_cache") - 1) * number

@@ -1,0 +1,73 @@
+"""Which of a model's layers attend to all, attend to a window, or keep a recurrent state."""
+
+from typing import Any
+
+from vllm_worker.sizing.config import Config, count
+
+FULL, SLIDING, STATE, NONE = "full", "sliding", "state", "none"
+_MOST_LAYERS = 1000
+
+_KINDS = {
+    **dict.fromkeys(("full_attention", "attention", "*"), FULL),
+    **dict.fromkeys(("sliding_attention", "chunked_attention"), SLIDING),
+    **dict.fromkeys(("linear_attention", "mamba", "conv", "M"), STATE),
+    **dict.fromkeys(("mlp", "moe", "-", "E"), NONE),
+}
+_LLAMA = {"num_hidden_layers": 32, "hidden_size": 4096, "num_attention_heads": 32}
+_GEMMA = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
+_GEMMA |= {"num_hidden_layers": 26, "sliding_window": 4096}
+_LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
+# What transformers fills in, where a saved config may leave it out.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": _LLAMA | {"vocab_size": 32000, "intermediate_size": 11008},
+    "mistral": _LLAMA | {"num_key_value_heads": 8, "sliding_window": 4096},
+    "gemma2": _GEMMA | {"sliding_window_pattern": 2},
+    "gemma3_text": _GEMMA
+    | {"sliding_window_pattern": 6, "vocab_size": 262208, "max_position_embeddings": 131072},
+    "gpt_oss": {"sliding_window_pattern": 2},
+    "cohere2": {"sliding_window_pattern": 4},
+    "llama4_text": {"sliding_window_pattern": 4},
+    **{name: {"use_sliding_window": False} for name in ("qwen2", "qwen3", "qwen3_moe")},
+    **dict.fromkeys(("deepseek_v2", "deepseek_v3"), _LATENT),
+    **{name: {"full_attention_interval": 4} for name in ("qwen3_next", "qwen3_5_text")},
+}
+
+
+def with_defaults(text: Config) -> Config:
+    return {**_DEFAULTS.get(str(text.get("model_type")), {}), **text}
+
+
+def layer_kinds(text: Config) -> tuple[list[str], str | None]:
+    """Also why they may be wrong. A layer of an unknown kind counts as the costliest."""
+    named = text.get("layer_types") or text.get("layers_block_type")
+    named = named or text.get("hybrid_override_pattern")
+    doubt = None
+    if isinstance(named, list | str):
+        kinds = [_KINDS.get(str(name), FULL) for name in named[:_MOST_LAYERS]]
+        if unknown := {str(name) for name in named} - _KINDS.keys():
+            doubt = f"it has layers of the kind {min(unknown)}"
+    else:
+        depth = count(
+            text, "num_hidden_layers", "n_layer", "num_layers", "n_layers", "decoder_layers"
+        )
+        kinds = [_kind_by_rule(text, index) for index in range(min(depth, _MOST_LAYERS))]
+        if count(text, "mamba_d_state") and STATE not in kinds:  # side by side in each layer
+            kinds += [STATE] * len(kinds)
+    # The last layers of some models read the cache of earlier ones.
+    return kinds[: len(kinds) - count(text, "num_kv_shared_layers")], doubt
+
+
+def _kind_by_rule(text: Config, index: int) -> str:
+    if every := count(text, "full_attention_interval"):
+        return FULL if (index + 1) % every == 0 else STATE
+    if period := count(text, "attn_layer_period"):
+        return FULL if index % period == count(text, "attn_layer_offset") else STATE
+    if isinstance(listed := text.get("attn_layer_indices") or text.get("full_attn_idxs"), list):
+        return FULL if index in listed else STATE
+    if "mamba" in str(text.get("model_type")):
+        return STATE
+    has_window = count(text, "sliding_window", "attention_chunk_size") > 0
+    if not has_window or text.get("use_sliding_window") is False:
+        return FULL
+    every = count(text, "sliding_window_pattern")
+    return FULL if every and (index + 1) % every == 0 else SLIDING

@@ -1,0 +1,51 @@
+"""Ends a start that takes too long, and shows a person at a terminal that it goes on."""
+
+import contextlib
+import logging
+import math
+import os
+import signal
+from collections.abc import Iterator
+
+from vllm_worker.codes import Code
+from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.logs import is_quiet
+from vllm_worker.processes import exit_now, process_age
+from vllm_worker.startup.phases import Phases
+
+logger = logging.getLogger(__name__)
+
+_SLICES = 10
+_NEWS_SECONDS = 15
+
+
+@contextlib.contextmanager
+def deadline(seconds: float, phases: Phases) -> Iterator[None]:
+    """A signal, because imports and vLLM's start block the event loop.
+
+    It comes in slices, so that a pause of the whole process costs one slice at most.
+    """
+    tells = is_quiet()
+    left = slices = max(_SLICES, math.ceil(seconds / _NEWS_SECONDS) if tells else 0)
+
+    def tick(*_: object) -> None:
+        nonlocal left
+        if left := left - 1:
+            if tells:  # not through the logger, whose own write this may have interrupted
+                os.write(2, b"still starting, after %d s\n" % process_age())
+            return
+        error = WorkerError(
+            Code.STARTUP_TIMEOUT,
+            f"The worker was not ready after {seconds:g} s. Finished so far: {phases}.",
+            "Raise VLLM_STARTUP_TIMEOUT, or put the model on the volume with `vllm-worker fetch`.",
+            Blame.HOST,
+        )
+        logger.error("%s", error)
+        exit_now(1)
+
+    signal.signal(signal.SIGALRM, tick)
+    signal.setitimer(signal.ITIMER_REAL, seconds / slices, seconds / slices)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
