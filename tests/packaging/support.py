@@ -3,6 +3,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from packaging.requirements import Requirement
+
 from testbed.harness import ROOT, worker_environment
 
 
@@ -37,5 +39,7 @@ def copy_project(target: Path) -> Path:
 
 
 def locked_versions(lock: Path) -> dict[str, str]:
-    pins = (line.split()[0] for line in lock.read_text().splitlines() if line[:1].isalnum())
-    return dict(pin.split("==") for pin in pins)
+    """Where a lock pins a package twice, the version for this Python wins."""
+    lines = (line.rstrip(" \\") for line in lock.read_text().splitlines() if line[:1].isalnum())
+    pins = sorted(map(Requirement, lines), key=lambda pin: not pin.marker or pin.marker.evaluate())
+    return {pin.name: str(pin.specifier).removeprefix("==") for pin in pins}

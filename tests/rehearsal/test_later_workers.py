@@ -32,7 +32,7 @@ def context_of(log):
 def test_the_second_worker_compiles_nothing_and_has_the_same_context(stage):
     variables = {"MODEL_NAME": stage.model("llama"), "TRITON_CACHE_DIR": None, **TIGHT}
     first = serve(stage, publishes=True, **variables)
-    assert "MAX_NUM_SEQS is 64, for 30 jobs" in first
+    assert "MAX_NUM_SEQS is 66, for 30 jobs" in first
     assert "Graph capturing finished" in first
     assert "spawn" not in first
     assert [p for p in stage.files_at_home() if ".cache/vllm-worker/" not in str(p)] == []

@@ -169,6 +169,7 @@ def test_a_silent_xet_server_is_given_up_for_later_files_too(machine, hub, by_xe
     hub.intercept = lambda r: over.wait() if r.path == "/block" else answer(r)
     try:
         assert read(machine.resolve().flags["model"]) == by_xet
+        wait_for(lambda: "xet" not in [thread.name for thread in threading.enumerate()], 10)
     finally:
         over.set()
     assert [line for line in hub.requests if line.startswith("HEAD") and SHARDS[1] in line] == []

@@ -59,10 +59,10 @@ class Cluster:
         if not self.is_head and not self._met:
             logger.error("%s", error)
             with contextlib.suppress(WorkerError):
-                self._join({"error": error.args})
+                self._join(_bad_news(error))
         for peer in self._peers:
             with contextlib.suppress(OSError):
-                _send(peer, {"error": error.args})
+                _send(peer, _bad_news(error))
                 peer.shutdown(socket.SHUT_RDWR)
             peer.close()
         self._peers.clear()
@@ -187,7 +187,7 @@ class Cluster:
             logger.error("%s", error)
             for head in self._peers:
                 with contextlib.suppress(OSError):
-                    _send(head, {"error": error.args})
+                    _send(head, _bad_news(error))
         exit_now(1)
 
 
@@ -202,6 +202,10 @@ def _check(hello: dict[str, Any], name: str, missing: set[int], model: dict[str,
         return
     hint = "Give all nodes the same settings and files, and each its own NODE_RANK."
     raise WorkerError(Code.NODE_MISMATCH, f"{name} {problem}.", hint, Blame.DEPLOYMENT)
+
+
+def _bad_news(error: WorkerError) -> dict[str, Any]:
+    return {"error": [error.code, error.message, error.hint, error.blame]}
 
 
 def _failure(name: str, news: dict[str, Any]) -> WorkerError:

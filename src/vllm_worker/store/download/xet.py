@@ -39,7 +39,7 @@ class Xet:
                 news.put(type(error).__name__)  # its text may hold a signed URL
 
         # A thread, since the library has no time limit and retries a silent server for good.
-        threading.Thread(target=pump, daemon=True).start()
+        threading.Thread(target=pump, name="xet", daemon=True).start()
         try:
             while isinstance(item := news.get(timeout=SILENCE_SECONDS), bytes):
                 yield item
@@ -63,10 +63,10 @@ class Xet:
         found = get_hf_file_metadata(url, headers=self._headers, timeout=SILENCE_SECONDS)
         if found.xet_file_data is None:
             return
-        group = hf_xet.XetSession().new_download_stream_group(
+        session = hf_xet.XetSession()
+        cancels.append(session.sigint_abort)  # the one way to end a read that is waiting
+        group = session.new_download_stream_group(
             token_refresh_url=found.xet_file_data.refresh_route, token_refresh_headers=self._headers
         )
         info = hf_xet.XetFileInfo(found.xet_file_data.file_hash, file.size)
-        stream = group.download_stream(info, start=start or None)
-        cancels.append(stream.cancel)
-        yield from stream
+        yield from group.download_stream(info, start=start or None)
