@@ -30,6 +30,37 @@ def patch_module(name: str, patch: Callable[[Any], None]) -> None:
     around_import(name, after)
 
 
+def defer_import(name: str, function: str, *, by: str) -> None:
+    """`by` imports `name` for one function. It is then loaded when that is first called."""
+
+    @contextlib.contextmanager
+    def with_stand_in(_: ModuleType) -> Iterator[None]:
+        stand_in = _StandIn(name, function)
+        sys.modules.setdefault(name, stand_in)
+        try:
+            yield
+        finally:
+            stand_in.step_aside()
+
+    around_import(by, with_stand_in)
+
+
+class _StandIn(ModuleType):
+    def __init__(self, name: str, function: str) -> None:
+        super().__init__(name)
+        setattr(self, function, lambda *args, **kw: self.__getattr__(function)(*args, **kw))
+
+    def step_aside(self) -> None:
+        if sys.modules.get(self.__name__) is self:
+            del sys.modules[self.__name__]
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute.startswith("__"):  # the import statement itself asks for these
+            raise AttributeError(attribute)
+        self.step_aside()
+        return getattr(importlib.import_module(self.__name__), attribute)
+
+
 class _Finder(importlib.abc.MetaPathFinder):
     def __init__(self, name: str, hook: Hook) -> None:
         self._name, self._hook = name, hook

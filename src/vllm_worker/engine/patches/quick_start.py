@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from vllm_worker import environment
-from vllm_worker.engine.patches.import_hooks import around_import, patch_module
+from vllm_worker.engine.patches.import_hooks import around_import, defer_import, patch_module
 
 _HUMMING_HELPERS = "HUMMING_DISABLE_PARALLEL_BUILD"
 
@@ -22,6 +22,9 @@ _HUMMING_HELPERS = "HUMMING_DISABLE_PARALLEL_BUILD"
 @functools.cache
 def install() -> None:
     _find_a_frames_module_by_name()
+    # A sixth of vLLM's import, for a resampler that is not the default and a loss for training.
+    defer_import("scipy.signal", "resample_poly", by="vllm.multimodal.audio")
+    defer_import("scipy.optimize", "linear_sum_assignment", by="transformers.loss.loss_utils")
     around_import("humming", _without_helper_processes)
     around_import("vllm.v1.worker.gpu_worker", _freezing_imports)
     patch_module("vllm.utils.jit_monitor", _watch_tilelang_only_if_used)
