@@ -30,6 +30,7 @@ BARE = without(tiny_model(), INDEX, *SHARDS) | {"config.json": config(**SIZES)}
 WHOLE = {"model.safetensors": tensors(SHAPES)}
 HALVES = {name: tensors(dict([item])) for name, item in zip(SHARDS, SHAPES.items(), strict=True)}
 PLAIN = BARE | WHOLE
+INDEXED = BARE | HALVES | {INDEX: as_json(weight_map=dict(zip(SHAPES, SHARDS, strict=True)))}
 OLD_INDEX = as_json(weight_map={n: f"model-0000{n}-of-00004.safetensors" for n in (1, 2, 3, 4)})
 LORA = "base_model.model.model.layers.0.mlp.down_proj.lora_"
 ADAPTER = {
@@ -94,6 +95,13 @@ def test_the_same_goes_for_a_repo(machine, hub, case):
         assert parsed(read(machine.resolve().flags["model"])) == parsed(meant)
 
 
+def test_layers_that_only_the_index_omits_are_not_missing(machine):
+    both = {f"model.layers.{number}.mlp.down_proj.weight": [4, 6] for number in (0, 1)}
+    files = INDEXED | edited(num_hidden_layers=2) | {SHARDS[1]: tensors(both)}
+    models = machine.resolve(MODEL_NAME=write(machine.root / "m", files))
+    assert [path.name for path in models.weight_files] == SHARDS
+
+
 RUN = {n: c for step in (500, 1000, 1500) for n, c in under(f"checkpoint-{step}", PLAIN).items()}
 RANKS = {f"{kind}_world_size_2_rank_{n}.pt": b"\x80" for kind in ("model", "optim") for n in (0, 1)}
 REFUSED = {
@@ -104,6 +112,8 @@ REFUSED = {
         "has 4 for hidden_size, but config.json has 5",
     ),
     "layers short": (PLAIN | edited(num_hidden_layers=2), "has 1 for num_hidden_layers"),
+    "shards of another width": (INDEXED | edited(intermediate_size=7), f"{SHARDS[1]} has 6 for"),
+    "shards with layers short": (INDEXED | edited(num_hidden_layers=2), "has 1 for num_hidden"),
     "two saves": (PLAIN | HALVES, "Remove the older one"),
     "a run": (RUN, "checkpoint-1500?"),
     "a run with a config": (RUN | BARE, "checkpoint-1500?"),

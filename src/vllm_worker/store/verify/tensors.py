@@ -1,7 +1,7 @@
 """Checks the tensors that the weights' headers describe against the model's config."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from vllm_worker.codes import Code
@@ -13,6 +13,7 @@ from vllm_worker.store.verify.repairs import repair_config
 PLAIN_TYPES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "olmo2")
 LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
 _EMBEDDING, _DOWN = "model.embed_tokens.weight", "model.layers.0.mlp.down_proj.weight"
+_INDEX = "model.safetensors.index.json"
 _WRAPPED = {
     "_orig_mod.": ("torch.compile", "Save `model._orig_mod` instead."),
     "module.model.": ("DistributedDataParallel", "Save `model.module` instead."),
@@ -44,18 +45,21 @@ def check_tensors(files: FileSet, needs: Needs, findings: Findings) -> None:
     is_plain = config.get("model_type") in PLAIN_TYPES and "auto_map" not in config
     if not is_plain or needs.hf_overrides or needs.role != "model" or not needs.config:
         return
-    parts = [shapes, *map(files.shapes, findings.weights[1:])]
-    homes = {key: name for name, part in zip(findings.weights, parts, strict=True) for key in part}
-    shapes = {key: shape for part in parts for key, shape in part.items()}
-    if not all(parts) or len(embedding := shapes.get(_EMBEDDING, [])) != 2:
+    depth = config["num_hidden_layers"] if isinstance(config.get("num_hidden_layers"), int) else 0
+    telling = _shards_named_by_index(files, findings, depth)
+    parts = {
+        name: files.shapes(name) for name in (findings.weights if telling is None else telling)
+    }
+    homes = {key: name for name, part in parts.items() for key in part}
+    shapes = {key: shape for part in parts.values() for key, shape in part.items()}
+    if not all(parts.values()) or len(embedding := shapes.get(_EMBEDDING, [])) != 2:
         return
-    layers = {int(match[1]) for key in shapes if (match := LAYER.search(key))}
     found: dict[str, tuple[str, Any]] = {"hidden_size": (_EMBEDDING, embedding[1])}
     is_packed = "quantization_config" in config or "compression_config" in config
     if len(down := shapes.get(_DOWN, [])) == 2 and not is_packed and down[0] == embedding[1]:
         found["intermediate_size"] = (_DOWN, down[1])
-    if isinstance(depth := config.get("num_hidden_layers"), int) and len(layers) < depth:
-        found["num_hidden_layers"] = (_EMBEDDING, len(layers))
+    if telling is None and (layers := _count_layers(shapes, depth)) < depth:
+        found["num_hidden_layers"] = (_EMBEDDING, layers)
     hint = "Use the config.json that was saved with these weights."
     faults = [
         unusable(homes[key], f"has {size} for {field}, but config.json has {config[field]}", hint)
@@ -65,6 +69,26 @@ def check_tensors(files: FileSet, needs: Needs, findings: Findings) -> None:
     findings.faults += faults
     if not faults and not is_packed and config.get("vocab_size", embedding[0]) != embedding[0]:
         repair_config(findings, "vocab_size", embedding[0], "but the embeddings were resized")
+
+
+def _shards_named_by_index(files: FileSet, findings: Findings, depth: int) -> set[str] | None:
+    """Those with the tensors to compare, since on a network volume each header is a round trip.
+
+    None unless an index vouches for every layer.
+    """
+    homes = files.mapping(_INDEX).get("weight_map") if _INDEX in findings.used else None
+    if not isinstance(homes, dict) or _count_layers(homes, depth) < depth:
+        return None
+    return {name for name in findings.weights if name in (homes.get(_EMBEDDING), homes.get(_DOWN))}
+
+
+def _count_layers(tensors: Iterable[str], enough: int) -> int:
+    layers: set[int] = set()
+    for match in filter(None, map(LAYER.search, tensors)):
+        layers.add(int(match[1]))
+        if len(layers) >= enough:
+            break
+    return len(layers)
 
 
 def _find_wrapper(name: str, shapes: Mapping[str, list[int]]) -> Fault | None:
