@@ -1,7 +1,9 @@
 """REQUEST_TIMEOUT and what the log may hold; then the engine dies with no job to show it."""
 
+import os
 import time
 from collections.abc import Iterator
+from unittest import mock
 
 import openai
 import pytest
@@ -22,7 +24,8 @@ TOKEN = "hf_madeUpForThisTest0123456789"
 def worker() -> Iterator[Endpoint]:
     # The model is given as a folder, so the made-up token is sent nowhere.
     facts = load_facts()
-    folder = resolve_models(load_settings(worker_environment(), facts), facts).flags["model"]
+    with mock.patch.dict(os.environ):  # it exports cache paths, which later workers would inherit
+        folder = resolve_models(load_settings(worker_environment(), facts), facts).flags["model"]
     with Endpoint(MODEL_NAME=str(folder), HF_TOKEN=TOKEN, REQUEST_TIMEOUT="4") as running:
         yield running.wait_ready()
 

@@ -129,3 +129,11 @@ def test_doctor_and_fetch_see_the_workers_caches_when_hf_home_is_blank(machine, 
     fetched = machine.run([*COMMAND, "fetch"], HF_HOME="None").stdout.strip()
     assert Path(fetched).is_relative_to(machine.volume)
     assert machine.resolve(HF_HOME="None").weight_files[0].parent == Path(fetched)
+
+
+@pytest.mark.parametrize("variable", ["HF_HUB_CACHE", "DOWNLOAD_DIR"])
+def test_fetch_fills_a_named_cache_on_local_disk_beside_a_volume(machine, hub, variable):
+    hub.publish(REPO, tiny_model())
+    result = machine.run([*COMMAND, "fetch"], **{variable: machine.local / "hub"})
+    assert result.returncode == 0, result.stderr
+    assert Path(result.stdout.strip()).is_relative_to(machine.local / "hub")

@@ -87,11 +87,9 @@ def _fill_cache(model: str | None, *, bake: bool) -> None:
         {**environment.read(), **({"MODEL_NAME": model} if model else {})}, facts
     )
     places = places_for(settings, bake=bake).for_filling()
-    has_volume = (
-        not places.targets[0].root.is_relative_to(places.local_dir) and len(places.targets) == 1
-    )
     # The image sets the default, with or without a volume.
-    if settings.base_path != Settings.model_fields["base_path"].default and not has_volume:
+    names_a_volume = settings.base_path != Settings.model_fields["base_path"].default
+    if names_a_volume and not bake and places.has_only_the_fallback():
         state = "cannot be written" if settings.base_path.is_dir() else "does not exist"
         raise WorkerError(
             Code.DISK_UNWRITABLE,

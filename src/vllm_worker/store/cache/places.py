@@ -9,6 +9,7 @@ from vllm_worker.disk import looks_writable
 
 BAKED_ROOT = Path("/opt/vllm-worker/models")
 PLATFORM_STORE = Path("/runpod/model-store/huggingface")
+_FALLBACK = "local disk"
 _OTHER_CACHES = (
     "HF_HOME",
     "HF_ASSETS_CACHE",
@@ -44,6 +45,10 @@ class Places:
 
     def writable_targets(self) -> list[Cache]:
         return [cache for cache in self.targets if self.can_write(cache.root)]
+
+    def has_only_the_fallback(self) -> bool:
+        """Neither the volume nor a cache that the user named can take a download."""
+        return all(cache.label == _FALLBACK for cache in self.writable_targets())
 
     def for_filling(self) -> "Places":
         """Filling a volume must neither count on this machine's disk nor fall back to it."""
@@ -90,8 +95,8 @@ def find_places(
     if bake:
         # A copy anywhere else would not be in the image.
         return Places((baked,), (baked,), local_dir, base_path, platform_store=None)
-    local = Cache("local disk", local_dir / "hub")
-    sealed = Cache("local disk", read_only_local_dir / "hub") if read_only_local_dir else None
+    local = Cache(_FALLBACK, local_dir / "hub")
+    sealed = Cache(_FALLBACK, read_only_local_dir / "hub") if read_only_local_dir else None
     volume = Cache("volume", base_path / "huggingface-cache" / "hub")
     chosen = Cache("DOWNLOAD_DIR", _path(download_dir)) if download_dir else None
     configured = None
