@@ -40,6 +40,8 @@ _FP8 = {
     "fmt": "e4m3",
     "weight_block_size": [128, 128],
 }
+# Published FP8 models leave these whole, and Hopper's block kernel cannot take so narrow a layer.
+_ROUTERS = [f"model.layers.{layer}.mlp.gate" for layer in range(_DENSE["num_hidden_layers"])]
 _VISION_TOKENS = {
     "image_token_id": "<|image_pad|>",
     "video_token_id": "<|video_pad|>",
@@ -89,7 +91,10 @@ FAMILIES = {
     "awq": _four_bit("awq", zero_point=True, version="gemm"),
     "gptq": _four_bit("gptq", desc_act=False, sym=True),
     "fp8": {**_QWEN3, "quantization_config": _FP8},
-    "fp8moe": {**_QWEN3_MOE, "quantization_config": _FP8},
+    "fp8moe": {
+        **_QWEN3_MOE,
+        "quantization_config": {**_FP8, "modules_to_not_convert": _ROUTERS},
+    },
     "bnb": {
         **_LLAMA,
         "tie_word_embeddings": True,

@@ -24,8 +24,10 @@ def test_a_job_completes(stage, family, gpus):
     assert "Graph capturing finished" in log
     assert f"tensor parallel size {gpus.count}, of {gpus.count} GPUs" in log
     assert "We must use the `spawn`" not in log
-    if family == "qwen35" and stage.installation.version < "0.35":
-        assert "flash_linear_attention/ops/utils.py opened CUDA" in log.partition(SPAWNED)[2]
+    if family == "qwen35":
+        is_older = stage.installation.version < "0.35"
+        module = "flash_linear_attention/ops/utils.py" if is_older else "flashinfer/jit/env.py"
+        assert f"{module} opened CUDA" in log.partition(SPAWNED)[2]
     else:
         assert SPAWNED not in log
 

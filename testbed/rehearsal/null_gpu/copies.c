@@ -14,6 +14,7 @@
 static struct {
   const char *start;
   size_t size;
+  bool is_stale;
 } writes[REMEMBERED_WRITES];
 static size_t write_count;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -23,6 +24,14 @@ void note_write(const void *start, size_t size) {
   size_t slot = write_count++ % REMEMBERED_WRITES;
   writes[slot].start = start;
   writes[slot].size = size;
+  writes[slot].is_stale = false;
+  pthread_mutex_unlock(&lock);
+}
+
+void forget_writes_of(size_t size) {
+  pthread_mutex_lock(&lock);
+  for (size_t slot = 0; slot < REMEMBERED_WRITES; slot++)
+    if (writes[slot].size == size) writes[slot].is_stale = true;
   pthread_mutex_unlock(&lock);
 }
 
@@ -32,7 +41,7 @@ static bool was_written(const char *start, size_t size) {
   for (size_t age = 1; age <= write_count && age <= REMEMBERED_WRITES; age++) {
     size_t slot = (write_count - age) % REMEMBERED_WRITES;
     if (writes[slot].start < start + size && start < writes[slot].start + writes[slot].size) {
-      exactly = writes[slot].start == start && writes[slot].size == size;
+      exactly = writes[slot].start == start && writes[slot].size == size && !writes[slot].is_stale;
       break;
     }
   }

@@ -95,6 +95,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *launch, CUfunction function, voi
     sampled[request] = 1;
     rejected[request] = 0;
   }
+  /* The sampled ids may lie exactly where an earlier copy did, whose bytes are no token. */
+  forget_writes_of(launch->gridDimX * sizeof(int64_t));
   note_write(sampled, launch->gridDimX * sizeof *sampled);
   return CUDA_SUCCESS;
 }

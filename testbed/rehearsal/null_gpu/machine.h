@@ -32,6 +32,7 @@ void *find_entry_point(const char *name);
 /* Each process counts only its own allocations. */
 extern size_t used_bytes;
 void note_write(const void *start, size_t size);
+void forget_writes_of(size_t size);
 
 /* The runtime opens CUDA by itself, in whichever call comes first. */
 #define OPEN_OR_RETURN()                                                         \
