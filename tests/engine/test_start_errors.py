@@ -121,3 +121,11 @@ def test_a_long_report_keeps_its_end():
     message = explain_start_failure(Cause.of(error)).message
     assert message.endswith("cannot find -lcudart")
     assert len(message) < 2100
+
+
+def test_an_error_with_no_message_is_told_by_its_place():
+    with pytest.raises(AssertionError) as raised:
+        exec(compile("\nassert 1 == 2", "/site-packages/vllm/scaled_mm.py", "exec"))
+    explained = explain_start_failure(Cause.of(raised.value))
+    assert explained.code == "engine_start_failed"
+    assert explained.message.endswith("AssertionError: no message, from line 2 of scaled_mm.py")

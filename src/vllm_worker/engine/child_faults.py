@@ -10,6 +10,7 @@ import logging
 import os
 import sys
 import tempfile
+import traceback
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,7 +28,12 @@ class Cause:
 
     @classmethod
     def of(cls, error: BaseException) -> "Cause":
-        return cls(tuple(base.__name__ for base in type(error).__mro__), str(error))
+        text = str(error)
+        if not text and (frames := traceback.extract_tb(error.__traceback__)):
+            # vLLM has many a bare `assert`, whose place is all there is to tell.
+            last = frames[-1]
+            text = f"no message, from line {last.lineno} of {os.path.basename(last.filename)}"
+        return cls(tuple(base.__name__ for base in type(error).__mro__), text)
 
     def __str__(self) -> str:
         return f"{self.types[0]}: {self.text}"
