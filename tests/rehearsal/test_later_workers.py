@@ -37,7 +37,8 @@ def test_the_second_worker_compiles_nothing_and_has_the_same_context(stage):
     assert "spawn" not in first
     assert [p for p in stage.files_at_home() if ".cache/vllm-worker/" not in str(p)] == []
 
-    second = serve(stage, publishes=False, NULL_GPU_RELEASE="595.45.04", **variables)
+    unrelated = {"NULL_GPU_RELEASE": "595.45.04", "MAX_JOB_SEQUENCES": "9000"}
+    second = serve(stage, publishes=False, **unrelated, **variables)
     assert "start-up cache: hit" in second
     assert WARM in second
     assert context_of(first) <= context_of(second) < 131072
@@ -54,9 +55,14 @@ def test_the_context_in_our_own_hint_starts_on_every_worker(stage):
     assert "vLLM failed to start" not in second
 
 
+def serve_as_released(stage, **variables):
+    then = {"script": released("handler.py"), "PYTHONPATH": str(released("src"))}
+    return serve(stage, publishes=True, **then, **variables)
+
+
 def test_an_archive_of_the_released_commit_opens_and_its_plan_is_not_followed(stage):
     variables = {"MODEL_NAME": stage.model("llama"), "MAX_NUM_SEQS": "64", **TIGHT}
-    first = serve(stage, publishes=True, PYTHONPATH=str(released("src")), **variables)
+    first = serve_as_released(stage, **variables)
     [archive] = stage.volume.rglob("*.tar.gz")
     with tarfile.open(archive) as tar:
         assert any("startup_plan" in name for name in tar.getnames())
@@ -64,6 +70,14 @@ def test_an_archive_of_the_released_commit_opens_and_its_plan_is_not_followed(st
     assert "start-up cache: hit" in second
     assert WARM in second
     assert context_of(second) >= context_of(first)
+
+
+def test_an_upgrade_to_todays_defaults_compiles_once_and_adds_to_the_archive(stage):
+    variables = {"MODEL_NAME": stage.model("llama"), **TIGHT}
+    serve_as_released(stage, **variables)
+    assert "start-up cache: hit" in serve(stage, publishes=True, **variables)
+    assert WARM in serve(stage, publishes=False, **variables)
+    assert len(list(stage.volume.rglob("*.tar.gz*"))) == 1
 
 
 @pytest.mark.parametrize(

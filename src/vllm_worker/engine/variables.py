@@ -9,7 +9,6 @@ import psutil
 
 from vllm_worker.engine.defaults import is_eager_on_cpu
 from vllm_worker.flag_names import FlagName
-from vllm_worker.job_limits import JobLimits
 
 _PARALLEL_SIZES = (
     FlagName.TENSOR_PARALLEL_SIZE,
@@ -19,7 +18,8 @@ _PARALLEL_SIZES = (
 )
 # A socket's path may have 107 bytes, and vLLM's names take 37.
 _LONGEST_SOCKET_FOLDER = 70
-_MOST_PIXELS = 70_000_000  # above a 64-megapixel photo
+# vLLM's own limit would let one picture fill the memory. This is above a 64-megapixel photo.
+PICTURE_LIMIT = {"VLLM_MAX_IMAGE_PIXELS": "70000000"}
 
 
 def uses_one_device(flags: Mapping[str, Any]) -> bool:
@@ -46,14 +46,6 @@ def engine_variables(flags: Mapping[str, Any], *, on_cpu: bool) -> dict[str, str
         # with this process stalls them all.
         variables["OMP_NUM_THREADS"] = str(max(1, _physical_cores() - 1))
     return variables
-
-
-def limit_variables(limits: JobLimits) -> dict[str, str]:
-    """vLLM's own limits, where they would undercut ours or let one picture fill the memory."""
-    return {
-        "VLLM_MAX_COMPLETION_PROMPTS": str(limits.max_job_sequences),
-        "VLLM_MAX_IMAGE_PIXELS": str(_MOST_PIXELS),
-    }
 
 
 def _physical_cores() -> int:

@@ -3,7 +3,7 @@
 from vllm_worker import environment
 from vllm_worker.engine.device import Device
 from vllm_worker.engine.patches.spare_places import SHARES_ENGINE
-from vllm_worker.engine.variables import engine_variables, limit_variables
+from vllm_worker.engine.variables import PICTURE_LIMIT, engine_variables
 from vllm_worker.flag_names import FlagName
 from vllm_worker.logs import quiet_the_libraries
 from vllm_worker.settings import Settings
@@ -21,9 +21,7 @@ def prepare_for_store(settings: Settings, places: Places) -> None:
 
 
 def prepare_for_engine(settings: Settings, device: Device, cache: StartupCache) -> None:
-    defaults = engine_variables(settings.flags, on_cpu=device.is_cpu) | limit_variables(
-        settings.limits
-    )
+    defaults = engine_variables(settings.flags, on_cpu=device.is_cpu) | PICTURE_LIMIT
     defaults |= quiet_the_libraries()
     unset = {name: value for name, value in defaults.items() if name not in settings.variables}
     shares = {SHARES_ENGINE: None if FlagName.SCHEDULING_POLICY in settings.flags else "1"}

@@ -23,6 +23,9 @@ def fit_front(app: Any, llm: Any, limits: JobLimits) -> App:
     add_model_route(app)
     app.add_exception_handler(WorkerError, handle_our_error)
     stop_at_first_faults(app)
+    # Not in the environment, which vLLM hashes: a change of this limit would compile again.
+    if not envs.is_set("VLLM_MAX_COMPLETION_PROMPTS"):
+        envs.VLLM_MAX_COMPLETION_PROMPTS = limits.max_job_sequences
     bound_tokenizing(llm.renderer, limits)
     # Such a model's pictures are processed on that thread too, with a cache that allows only one.
     is_one_lane = model.is_multimodal_model and model.runner_type == "pooling"
