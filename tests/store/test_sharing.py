@@ -1,9 +1,12 @@
+import errno
 import os
+import shutil
 import signal
 import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -67,24 +70,103 @@ def test_racing_and_killed_workers_without_locks_never_yield_a_wrong_file(machin
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-def test_on_a_volume_of_objects_a_waiter_spoils_nothing_and_asks_little(machine, hub, monkeypatch):
+@pytest.mark.parametrize("has_links", [True, False])
+def test_where_a_rename_is_a_copy_two_downloaders_copy_each_file_once(
+    machine, hub, monkeypatch, has_links
+):
+    hub.publish(REPO, files := tiny_model(shard_size=2**20))
+    copies, finish, rename = [], threading.Event(), Path.replace
+
+    def copy_slowly(source, target):
+        if source.is_symlink() or source.stat().st_size < 2**20:
+            return rename(source, target)
+        content = source.read_bytes()
+        with target.open("wb") as file:
+            copies.append(target)
+            finish.wait(60)
+            file.write(content)
+        source.unlink()
+
+    def link_off_the_volume(path, target):
+        if path.is_relative_to(machine.base):
+            raise OSError(errno.EOPNOTSUPP, "objects have no links")
+        os.symlink(target, path)
+
+    monkeypatch.setattr(Path, "replace", copy_slowly)
+    if not has_links:
+        monkeypatch.setattr(Path, "symlink_to", link_off_the_volume)
+    with ThreadPoolExecutor(2) as pool:
+        try:
+            first = pool.submit(machine.resolve)
+            wait_for(lambda: len(copies) == len(SHARDS))
+            next(machine.base.rglob("*.weights.lease")).unlink()  # as good as a take-over
+            second = pool.submit(machine.resolve, LOCAL_CACHE_DIR=machine.root / "second")
+            wait_for(lambda: all(hub.downloads[shard] == 2 for shard in SHARDS))
+            time.sleep(0.5)
+        finally:
+            finish.set()
+        assert read(first.result().flags["model"]) == read(second.result().flags["model"]) == files
+    assert len(copies) == len(SHARDS)
+    assert not list(machine.base.rglob("*.lease"))
+
+
+@pytest.fixture
+def fuse():
     can_mount = os.geteuid() == 0 and os.path.exists("/dev/fuse") and fuse_library().exists()
     needs_tool(can_mount, "root, /dev/fuse and libfuse3")
+
+
+def copy_unseen(source, store, mount):
+    """As another host would, just after `mount` has listed each folder."""
+    for folder, _, _ in os.walk(source):
+        inner = os.path.relpath(folder, source)
+        (store / inner).mkdir(exist_ok=True)
+        assert not os.listdir(mount / inner)
+    shutil.copytree(source, store, dirs_exist_ok=True)
+
+
+def test_a_model_that_a_stale_listing_hides_is_found_by_name(machine, hub, fuse):
+    hub.publish(REPO, files := tiny_model())
+    ours, theirs = machine.root / "ours", machine.root / "theirs"
+    theirs.mkdir()
+    machine.resolve(BASE_PATH=theirs, LOCAL_CACHE_DIR=machine.root / "their-disk")
+    with mounted(machine.base, ours):
+        copy_unseen(theirs, machine.base, ours)
+        assert read(machine.resolve(BASE_PATH=ours).flags["model"]) == files
+    assert hub.downloads == dict.fromkeys(files, 1)
+
+
+def test_plain_files_that_a_stale_listing_hides_are_found_by_name(machine, hub, fuse):
+    hub.publish(REPO, files := tiny_model())
+    ours, theirs = machine.root / "ours", machine.root / "theirs"
+    fetch_to = [*COMMAND, "fetch", "--model-uri", REPO, "--local-dir"]
+    assert machine.run([*fetch_to, theirs]).returncode == 0
+    with mounted(machine.base, ours):
+        copy_unseen(theirs, machine.base, ours)
+        result = machine.run([*fetch_to, ours])
+    assert result.returncode == 0, result.stderr
+    assert hub.downloads == dict.fromkeys(files, 1)
+
+
+def test_on_a_volume_of_objects_a_waiter_spoils_nothing_and_asks_little(
+    machine, hub, monkeypatch, caplog, fuse
+):
+    caplog.set_level("INFO", lease.__name__)
     hub.publish(REPO, files := tiny_model(shard_size=3 * 2**20))
     release, ours, theirs = threading.Event(), machine.root / "ours", machine.root / "theirs"
     hub.before_sending = lambda name, count: name in SHARDS and count < 2**20 and release.wait(60)
     monkeypatch.setattr("vllm_worker.processes._process_space", lambda: "another host")
-    monkeypatch.setattr(lease, "STALE_AFTER", 4)
+    monkeypatch.setattr(lease, "STALE_AFTER", 5)
     with mounted(machine.base, theirs), mounted(machine.base, ours) as requests:
         machine.variables["BASE_PATH"] = str(theirs)
         first = start_fetch(machine, log := machine.root / "log")
         try:
-            wait_for(
-                lambda: len(list(machine.base.rglob("data"))) == 2 and hub.downloads[SHARDS[1]]
-            )
+            wait_for(lambda: all(hub.downloads[shard] for shard in SHARDS))
             downloads = set(machine.base.rglob("data"))
+            assert len(downloads) == len(SHARDS)
             with ThreadPoolExecutor(1) as pool:
                 second = pool.submit(machine.resolve, BASE_PATH=ours, LOCAL_CACHE_DIR=machine.root)
+                wait_for(lambda: "Waiting for another" in caplog.text)
                 time.sleep(3)
                 asked = requests.value
                 time.sleep(0.9)

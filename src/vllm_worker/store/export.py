@@ -51,14 +51,14 @@ def export_model(
         if not force:
             _adopt_existing(source, chosen, destination)
         transfer.run([file for file in chosen if not is_bulk(file)], destination)
-        chosen = follow_index(chosen, listing, _on_disk(folder, listing), needs)
+        chosen = follow_index(chosen, listing, _on_disk(folder, listing, chosen), needs)
         bulk = list(filter(is_bulk, chosen))
-        _check(remote, _on_disk(folder, listing, promised=bulk), needs)
+        _check(remote, _on_disk(folder, listing, chosen, promised=bulk), needs)
         transfer.run(bulk, destination)
     except OSError as error:
         size = sum(file.size for file in chosen if not destination.holds(file))
         raise disk_error(str(remote), size, {str(folder): error}) from error
-    files = _on_disk(folder, listing)
+    files = _on_disk(folder, listing, chosen)
     _check(remote, files, needs)
     for fault in check_files(files, replace(needs, trust_remote_code=True)).faults:
         logger.warning("%s: %s", remote, fault)
@@ -79,9 +79,14 @@ def _adopt_existing(
         list(pool.map(adopt, files))
 
 
-def _on_disk(folder: Path, listing: Listing, promised: list[RemoteFile] | None = None) -> FileSet:
+def _on_disk(
+    folder: Path,
+    listing: Listing,
+    chosen: list[RemoteFile],
+    promised: list[RemoteFile] | None = None,
+) -> FileSet:
     return FileSet(
-        [Copy("folder", folder, scan(folder))],
+        [Copy("folder", folder, scan(folder, (file.name for file in chosen)))],
         sizes={name: file.size for name, file in listing.files.items()},
         promised=[file.name for file in promised or ()],
     )

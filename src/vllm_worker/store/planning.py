@@ -3,6 +3,7 @@
 import contextlib
 import json
 import tempfile
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -76,7 +77,8 @@ def consult_source(plan: Plan, places: Places, access: Access, refresh: bool) ->
 def look_again(plan: Plan, places: Places) -> Plan:
     assert plan.remote and plan.listing
     listing = plan.listing
-    plan = _at_commit(plan, CachedRepo(places, plan.remote), listing.commit)
+    expected = listing.files.keys() & plan.files.names.union(file.name for file in plan.missing)
+    plan = _at_commit(plan, CachedRepo(places, plan.remote), listing.commit, expected)
     return replace(plan, missing=_still_missing(plan, listing))
 
 
@@ -89,8 +91,8 @@ def with_promises(plan: Plan) -> Plan:
     return replace(plan, findings=check_files(files, plan.needs, plan.reference.name))
 
 
-def _at_commit(plan: Plan, cached: CachedRepo, commit: str) -> Plan:
-    copies, sizes = cached.copies(commit), cached.sizes(commit)
+def _at_commit(plan: Plan, cached: CachedRepo, commit: str, expected: Collection[str] = ()) -> Plan:
+    copies, sizes = cached.copies(commit, expected), cached.sizes(commit)
     if plan.listing:
         sizes = {name: file.size for name, file in plan.listing.files.items()}
     if not plan.wants_weights:

@@ -65,9 +65,14 @@ class CacheDestination:
 
     def publish(self, file: RemoteFile, verified: Path) -> None:
         # Where a rename is a copy, one over a whole file would cut it short for its readers.
-        if not self.holds(file):
+        if self.holds(file):
+            return
+        if _takes_links(verified.parent):
             verified.replace(self.scratch / file.blob)
             self._link(file)
+        else:  # not by way of a blob, which a waiting worker would start to move as well
+            self.path_of(file).parent.mkdir(parents=True, exist_ok=True)
+            verified.replace(self.path_of(file))
 
     def path_of(self, file: RemoteFile) -> Path:
         return self._snapshot / file.name
@@ -80,6 +85,16 @@ class CacheDestination:
             if error.errno not in _NO_SYMLINKS:
                 raise
             blob.replace(pointer)
+
+
+def _takes_links(private_folder: Path) -> bool:
+    try:
+        (private_folder / "link").symlink_to("nothing")
+    except OSError as error:
+        if error.errno not in _NO_SYMLINKS:
+            raise
+        return False
+    return True
 
 
 class FolderDestination:
@@ -95,6 +110,8 @@ class FolderDestination:
         return recorded and not find_damage(file.name, self.root / file.name, file.size)
 
     def publish(self, file: RemoteFile, verified: Path) -> None:
+        if self.holds(file):
+            return
         path = self._inside(file.name)
         path.parent.mkdir(parents=True, exist_ok=True)
         verified.replace(path)

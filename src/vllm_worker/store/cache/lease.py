@@ -1,4 +1,4 @@
-"""A note that says "I am downloading this". It only saves work; nothing relies on it.
+"""A note that says "I am fetching this". Where a rename is atomic, it only saves work.
 
 File locks are not trusted across hosts, and a frozen holder would keep one for ever. So the holder
 rewrites a file while it makes headway, and a waiter takes over when it stops changing.

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,6 +18,8 @@ PLATFORM_LABEL = "platform store"
 def _children_named(folder: Path, name: str) -> list[Path]:
     """Matches in any letter case, the exact spelling first."""
     found = [path for path in list_folder(folder) if path.name.lower() == name.lower()]
+    if not found and os.path.isdir(folder / name):  # the listing is stale
+        return [folder / name]
     return sorted(found, key=lambda path: path.name != name)
 
 
@@ -33,6 +36,11 @@ class _Shelf:
     cache: Cache | None
     snapshots: dict[str, Path]
     refs: dict[str, str]
+
+    def snapshot(self, commit: str) -> Path | None:
+        if self.cache and COMMIT.fullmatch(commit):  # even if a stale listing lacks it
+            return self.folder / "snapshots" / commit
+        return self.snapshots.get(commit)
 
     def ref_age(self, revision: str) -> float:
         try:
@@ -97,12 +105,12 @@ class CachedRepo:
         ]
         return list(dict.fromkeys(found))
 
-    def copies(self, commit: str) -> list[Copy]:
+    def copies(self, commit: str, expected: Collection[str] = ()) -> list[Copy]:
         """The fullest first, so that a complete copy is used on its own."""
         copies = [
             Copy(shelf.label, folder, names, shelf.cache)
             for shelf in self._shelves
-            if (folder := shelf.snapshots.get(commit)) and (names := scan(folder))
+            if (folder := shelf.snapshot(commit)) and (names := scan(folder, expected))
         ]
         if not COMMIT.fullmatch(commit):
             # Two folders called "main" may hold different commits.

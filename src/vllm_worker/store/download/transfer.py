@@ -156,7 +156,7 @@ class Transfer:
                 found = Download(source, file, commit, part, progress).run(connections, queued.set)
                 source.vouch(file, commit, found)
                 part.close()
-                destination.publish(file, part.path)
+                self._publish(file, part.path, destination)
                 self._on_landed(file, destination.path_of(file))
                 return
             except BadDownload as error:
@@ -180,6 +180,15 @@ class Transfer:
                 "Check any proxy or mirror on the way, and the disk.",
                 Blame.HOST,
             )
+
+    def _publish(self, file: RemoteFile, verified: Path, destination: Destination) -> None:
+        """In turn: where a rename is a copy, a file looks missing while another worker's runs."""
+        turn = lease.Lease(destination.leases / f"{file.blob}.lease", file.name)
+        try:
+            turn.acquire(lambda: destination.holds(file))
+            destination.publish(file, verified)
+        finally:
+            turn.release()
 
 
 def check_room(folder: Path, size: int, reserve: float) -> None:

@@ -28,8 +28,11 @@ class Copy:
     pristine: bool = True  # false for a user's folder, whose files may have been edited
 
 
-def scan(folder: Path) -> frozenset[str]:
-    """Relative names of the files in a folder, dead links included."""
+def scan(folder: Path, expected: Iterable[str] = ()) -> frozenset[str]:
+    """Relative names of the files in a folder, dead links included.
+
+    The `expected` are also looked for by name, as some volumes keep a listing for a minute.
+    """
     names, pending = set(), [""]
     for prefix in pending:
         try:
@@ -43,6 +46,7 @@ def scan(folder: Path) -> frozenset[str]:
                 names.add(prefix + entry.name)
             elif prefix.count("/") < _DEEPEST and len(pending) < _MOST_FOLDERS:
                 pending.append(f"{prefix}{entry.name}/")
+    names.update(name for name in set(expected) - names if os.path.lexists(folder / name))
     return frozenset(names)
 
 
