@@ -64,9 +64,6 @@ class CacheDestination:
         return True
 
     def publish(self, file: RemoteFile, verified: Path) -> None:
-        # Where a rename is a copy, one over a whole file would cut it short for its readers.
-        if self.holds(file):
-            return
         if _takes_links(verified.parent):
             verified.replace(self.scratch / file.blob)
             self._link(file)
@@ -110,8 +107,6 @@ class FolderDestination:
         return recorded and not find_damage(file.name, self.root / file.name, file.size)
 
     def publish(self, file: RemoteFile, verified: Path) -> None:
-        if self.holds(file):
-            return
         path = self._inside(file.name)
         path.parent.mkdir(parents=True, exist_ok=True)
         verified.replace(path)

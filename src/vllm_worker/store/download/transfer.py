@@ -186,7 +186,9 @@ class Transfer:
         turn = lease.Lease(destination.leases / f"{file.blob}.lease", file.name)
         try:
             turn.acquire(lambda: destination.holds(file))
-            destination.publish(file, verified)
+            # A copy over a whole file would cut it short for its readers.
+            if not destination.holds(file):
+                destination.publish(file, verified)
         finally:
             turn.release()
 
