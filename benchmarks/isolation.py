@@ -35,8 +35,14 @@ class MemoryWatch(threading.Thread):
         super().__init__(daemon=True)
         self._worker = psutil.Process(endpoint.worker.pid)
         self._family = [self._worker, *self._worker.children(recursive=True)]
-        self.peak = self.now()
+        self._lock = threading.Lock()
+        self.reset()
         self.start()
+
+    def reset(self) -> float:
+        with self._lock:  # or a sample under way would bring the earlier peak back
+            self.peak = self.now()
+            return self.peak
 
     def now(self) -> float:
         sizes = [process.memory_info() for process in self._family]
@@ -45,7 +51,8 @@ class MemoryWatch(threading.Thread):
     def run(self) -> None:
         with contextlib.suppress(psutil.Error):
             while self.peak < CAP_MB:
-                self.peak = max(self.peak, self.now())
+                with self._lock:
+                    self.peak = max(self.peak, self.now())
                 time.sleep(0.02)
             self._worker.kill()
 
@@ -63,7 +70,7 @@ def _rows(endpoint: Endpoint, kinds: dict[str, heavy_jobs.Kind]) -> Iterator[str
     for name, (make, usual) in kinds.items():
         for size in (usual, 10 * usual):
             text = heavy_jobs.as_text(make(size))
-            watch.peak = before = watch.now()
+            before = watch.reset()
             job = endpoint.local.queue.jobs[endpoint.run_raw(text)[0]]
             slowest = seconds_of(endpoint, heavy_jobs.SMALL)
             while not job.is_final:
