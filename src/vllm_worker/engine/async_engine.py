@@ -34,6 +34,7 @@ from vllm_worker.engine.patches.inspection import (
     inspecting_models_cheaply,
     sizing_fusion_without_cuda,
 )
+from vllm_worker.engine.patches.rope_settings import keeping_the_models_rope
 from vllm_worker.engine.patches.spawning import spawning_if_need_be
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.job_limits import JobLimits
@@ -130,9 +131,13 @@ class Engine:
     ) -> None:
         set_ulimit()
         args = parse_arguments(argv)
-        engine_args = AsyncEngineArgs.from_cli_args(args)
-        cli_args.propagate_flash_late_interaction(args, engine_args)
-        with inspecting_models_cheaply(), sizing_fusion_without_cuda():
+        with (
+            keeping_the_models_rope(args),
+            inspecting_models_cheaply(),
+            sizing_fusion_without_cuda(),
+        ):
+            engine_args = AsyncEngineArgs.from_cli_args(args)
+            cli_args.propagate_flash_late_interaction(args, engine_args)
             config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
         phase_done("configure")
 
@@ -262,7 +267,8 @@ def follow_head(argv: Sequence[str]) -> None:
     try:
         args = parse_arguments([*argv, "--headless"])
         args.api_server_count = 0
-        run_headless(args)
+        with keeping_the_models_rope(args):
+            run_headless(args)
     except WorkerError:
         raise
     except Exception as error:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from vllm_worker.facts import Flag
 from vllm_worker.flag_names import FlagName
 from vllm_worker.settings.draft import Draft
 from vllm_worker.settings.values import COUNT, TEXT
@@ -27,6 +28,10 @@ _RENAMED: dict[str, str] = {
     "OVERRIDE_POOLER_CONFIG": FlagName.POOLER_CONFIG,
     "CUDA_GRAPH_SIZES": FlagName.CUDAGRAPH_CAPTURE_SIZES,
 }
+_ROPE = {
+    "ROPE_SCALING": Flag("rope_scaling", "json"),
+    "ROPE_THETA": Flag("rope_theta", "float", above=0),
+}
 _TASKS = {
     "generate": {"runner": "generate"},
     "transcription": {"runner": "generate"},
@@ -41,6 +46,7 @@ _TASKS = {
 TRANSLATED = {
     **{name: f"{key} in SPECULATIVE_CONFIG" for name, key in _SPECULATIVE_KEYS.items()},
     **{name: flag.upper() for name, flag in _RENAMED.items()},
+    **{name: f"{shape.name} in HF_OVERRIDES" for name, shape in _ROPE.items()},
     "TASK": "RUNNER and CONVERT",
 }
 
@@ -56,11 +62,6 @@ IGNORED_GROUPS = {
     "vLLM picks a backend for each request; STRUCTURED_OUTPUTS_CONFIG overrides that.": (
         "GUIDED_DECODING_BACKEND GUIDED_DECODING_DISABLE_FALLBACK "
         "GUIDED_DECODING_DISABLE_ANY_WHITESPACE GUIDED_DECODING_DISABLE_ADDITIONAL_PROPERTIES"
-    ),
-    # Not translated: an override replaces all of the model's RoPE parameters, so passing one on
-    # alone would silently reset the others.
-    'Set HF_OVERRIDES={"rope_parameters": {...}}, and include the model\'s rope_theta.': (
-        "ROPE_SCALING ROPE_THETA"
     ),
     "Ray is chosen with DISTRIBUTED_EXECUTOR_BACKEND=ray.": "WORKER_USE_RAY",
     "These are keys of EPLB_CONFIG now.": (
@@ -119,6 +120,12 @@ def apply_speculation(draft: Draft, given: Mapping[str, str]) -> None:
         draft.add_key(FlagName.SPECULATIVE_CONFIG, _SPECULATIVE_KEYS[name], value, name)
     if old:
         _infer_method(draft)
+
+
+def apply_rope(draft: Draft, given: Mapping[str, str]) -> None:
+    for name, shape in _ROPE.items():
+        if value := draft.read(shape, given.get(name), name):
+            draft.add_key(FlagName.HF_OVERRIDES, shape.name, value, name)
 
 
 def warn_of_ignored(draft: Draft, given: Mapping[str, str]) -> None:

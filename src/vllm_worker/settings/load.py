@@ -40,6 +40,7 @@ def load_settings(environ: Mapping[str, str], facts: Facts) -> Settings:
     draft, given, on_platform = Draft(facts), usable_variables(environ), _is_on_platform(environ)
     own, listener_faults = _gather(draft, environ)
     legacy.apply_speculation(draft, given)
+    legacy.apply_rope(draft, given)
 
     legacy.warn_of_ignored(draft, given)
     _warn_of_unread(draft, given)

@@ -2,6 +2,7 @@
 
 from vllm_worker.sizing.bounds import check_bounds
 from vllm_worker.sizing.fit import check_fit
+from vllm_worker.sizing.overrides import with_overrides
 from vllm_worker.sizing.parallel import default_tensor_parallel, tensor_parallel_size
 from vllm_worker.sizing.weights import Weights
 
@@ -11,4 +12,5 @@ __all__ = [
     "check_fit",
     "default_tensor_parallel",
     "tensor_parallel_size",
+    "with_overrides",
 ]

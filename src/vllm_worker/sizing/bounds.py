@@ -7,6 +7,7 @@ from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.flag_names import FlagName
 from vllm_worker.sizing.config import Config, count, section, text_model
+from vllm_worker.sizing.overrides import with_overrides
 
 _LENGTH_KEYS = (
     *("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "model_max_length"),
@@ -19,6 +20,8 @@ def longest_context(config: Config) -> int:
     """No less than vLLM allows. 0 if the config does not say."""
     text = text_model(config)
     length = max(count(text, key) for key in _LENGTH_KEYS)
+    if not length:
+        return 0
     rope = section(text, "rope_scaling", "rope_parameters")
     for scheme in (rope, *(section(rope, kind) for kind in rope)):
         factor, kind = scheme.get("factor"), scheme.get("rope_type") or scheme.get("type")
@@ -29,13 +32,14 @@ def longest_context(config: Config) -> int:
 
 
 def check_bounds(config: Config, flags: Mapping[str, Any], *, may_be_longer: bool) -> None:
-    if flags.get(FlagName.HF_OVERRIDES) or "auto_map" in config:
+    if "auto_map" in config:
         return
+    config = with_overrides(config, flags)
     longest, asked = longest_context(config), flags.get(FlagName.MAX_MODEL_LEN, 0)
     if 0 < longest < asked and not may_be_longer:
         raise WorkerError(
             Code.MAX_MODEL_LEN_TOO_LARGE,
-            f"MAX_MODEL_LEN is {asked}, and the model's config.json allows {longest}.",
+            f"MAX_MODEL_LEN is {asked}, and the model's config allows {longest}.",
             f"Set MAX_MODEL_LEN={longest} or less, or unset it for the most that fits.",
             Blame.DEPLOYMENT,
         )

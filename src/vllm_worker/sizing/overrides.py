@@ -1,0 +1,45 @@
+"""A model's config as HF_OVERRIDES changes it, as far as its sizes go."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, cast
+
+from vllm_worker.flag_names import FlagName
+from vllm_worker.sizing.config import Config, Flags, section, text_model
+
+_ROPE = ("rope_scaling", "rope_parameters")
+
+
+def with_overrides(config: Config, flags: Flags) -> dict[str, Any]:
+    overrides = section(flags, FlagName.HF_OVERRIDES)
+    result = copy.deepcopy(dict(config))
+    text = cast(dict[str, Any], text_model(result))
+    # transformers nests the text model of some flat files, so overrides may nest it too.
+    _update(result, {key: overrides[key] for key in overrides if key != "text_config"})
+    _update(text, section(overrides, "text_config"))
+    # Rope settings are the language model's, at whatever level they are given.
+    rope = _rope_of(text_model(config))
+    for place in (overrides, text_model(overrides)):
+        for key in _ROPE:
+            if key in place:
+                _update(rope, _rope_of({key: place[key] or {"rope_type": "default"}}))
+    if rope:
+        text.pop("rope_scaling", None)
+        text["rope_parameters"] = rope
+    return result
+
+
+def _rope_of(text: Config) -> dict[str, Any]:
+    rope = copy.deepcopy(dict(section(text, *_ROPE)))
+    for scheme in (rope, *rope.values()):
+        if isinstance(scheme, dict) and "type" in scheme:
+            scheme.setdefault("rope_type", scheme.pop("type"))
+    return rope
+
+
+def _update(target: dict[str, Any], changes: Config) -> None:
+    for key, value in changes.items():
+        if isinstance(value, Mapping) and isinstance(target.get(key), dict):
+            _update(target[key], value)
+        else:
+            target[key] = copy.deepcopy(value)
