@@ -4,11 +4,13 @@ import functools
 import re
 from typing import Any
 
+from vllm_worker.engine.patches import adapter_rows
 from vllm_worker.engine.patches.import_hooks import patch_module
 
 
 @functools.cache
 def install() -> None:
+    adapter_rows.install()
     patch_module("vllm.lora.worker_manager", _guard)
 
 
