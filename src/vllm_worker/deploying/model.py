@@ -9,7 +9,7 @@ from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.facts import Facts
 from vllm_worker.flag_names import FlagName
 from vllm_worker.settings import Settings, load_settings
-from vllm_worker.sizing import Weights
+from vllm_worker.sizing import Weights, with_overrides
 from vllm_worker.sizing.kv_cache import kv_cache
 from vllm_worker.sizing.weights import loaded_bytes
 from vllm_worker.startup.model_files import open_store
@@ -51,7 +51,7 @@ def examine(variables: Mapping[str, str], facts: Facts) -> Model:
         )
     check_it_can_run(settings, facts, plans, gpus=())
     configs = {key: _config(plans[key]) for key in ("model", "draft") if key in plans}
-    configs["model"] |= settings.flags.get(FlagName.HF_OVERRIDES) or {}
+    configs["model"] = with_overrides(configs["model"], settings.flags)
     loaded = sum(_loaded(plans[key], config, settings) for key, config in configs.items())
     files = sum(size for plan in plans.values() for size in weight_sizes(plan).values())
     return Model(settings, plans, configs["model"], loaded, files, faults)
