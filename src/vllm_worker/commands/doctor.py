@@ -9,6 +9,7 @@ from typing import Any
 
 from vllm_worker import environment
 from vllm_worker.commands.doctor_parsers import parsers_report
+from vllm_worker.commands.doctor_prompts import prompt_notes
 from vllm_worker.disk import format_size, nearest_existing
 from vllm_worker.engine.device import find_device
 from vllm_worker.errors import WorkerError
@@ -68,6 +69,7 @@ def _examine(environ: dict[str, str]) -> Report:
         plans = {p.wanted.key: with_promises(p.plan) for p in planned if isinstance(p.plan, Plan)}
         device = find_device(settings.variables)
         check_it_can_run(settings, facts, plans, device.gpus)
+        report["prompts"] = prompt_notes(settings, plans)
         report["parsers"] = parsers_report(settings, facts, device, plans)
     except WorkerError as error:
         return {**report, "error": error.to_dict()}
@@ -154,6 +156,7 @@ def _lines(report: Report) -> Iterator[str]:
         elif model["download_bytes"]:
             size = format_size(model["download_bytes"])
             yield f"A worker would fetch {size}. Fix: none needed; `vllm-worker fetch` does it now."
+    yield from report.get("prompts", ())
     if parsers := report.get("parsers"):
         tools, reasoning = parsers["tools"] or "none", parsers["reasoning"] or "none"
         yield f"tool parser: {tools}; reasoning parser: {reasoning}"

@@ -29,7 +29,16 @@ from vllm_worker.store.verify.fileset import Copy, FileSet, scan
 MAX_ADAPTER_BYTES = 8 * 10**9
 _NAME = re.compile(r"\w[\w.+=@-]*(/\w[\w.+=@-]*)*", re.ASCII)
 _LONGEST_NAME = 200
-_FILES = (adapter.CONFIG, adapter.WEIGHTS)
+# What its chat template is made of. The engine's front reads these, and never runs them as code.
+_TEMPLATE_FILES = (
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+)
+_LARGEST_TEMPLATE_BYTES = 4 * 10**6
+_FILES = (adapter.CONFIG, adapter.WEIGHTS, *_TEMPLATE_FILES)
 _ABSENT = (
     Code.MODEL_NOT_FOUND,
     Code.MODEL_PRIVATE,
@@ -103,6 +112,7 @@ class AdapterSources:
             problem = f"it has {found.size:,} bytes, and the limit is {MAX_ADAPTER_BYTES:,}."
             raise unusable(found.name, problem, "Serve it as the model, or in LORA_MODULES.")
         try:
+            _check_template_sizes(found)
             target.mkdir(parents=True)
             if found.remote:
                 source, listing = found.remote
@@ -111,6 +121,7 @@ class AdapterSources:
                 transfer.run(files, FolderDestination(target))
             for name in _FILES if found.folder else ():
                 if found.folder and (found.folder / name).is_file():
+                    (target / name).parent.mkdir(exist_ok=True)
                     shutil.copyfile(found.folder / name, target / name)
             self._check(found.name, target)
         except OSError as error:
@@ -139,11 +150,34 @@ class AdapterSources:
             (folder / each).write_bytes(content)
 
 
+def _check_template_sizes(found: Found) -> None:
+    for name in _TEMPLATE_FILES:
+        size = 0
+        if found.remote and name in found.remote[1].files:
+            size = found.remote[1].files[name].size
+        elif found.folder and (found.folder / name).is_file():
+            size = (found.folder / name).stat().st_size
+        if size > _LARGEST_TEMPLATE_BYTES:
+            problem = f"{name} has {size:,} bytes, and the limit is {_LARGEST_TEMPLATE_BYTES:,}."
+            raise unusable(found.name, problem, "Shorten that file, or remove it.")
+
+
+def _is_own(path: Path, folder: Path) -> bool:
+    """A job can read a template back, so a link must not make one of another customer's file."""
+    folder = Path(os.path.realpath(folder))
+    is_in_hub_cache = folder.parent.name == "snapshots"
+    is_its_blob = is_in_hub_cache and path.parent == folder.parents[1] / "blobs"
+    return path.is_relative_to(folder) or is_its_blob
+
+
 def _in_folder(root: Path, name: str) -> Found | None:
     root, stats = Path(os.path.realpath(root)), []
     for each in _FILES:
+        is_template = each in _TEMPLATE_FILES
+        if is_template and not os.path.lexists(root / name / each):
+            continue
         path = Path(os.path.realpath(root / name / each))
-        if not path.is_relative_to(root):  # through a link
+        if not path.is_relative_to(root) or (is_template and not _is_own(path, root / name)):
             return None
         try:
             stats.append(path.stat())

@@ -26,6 +26,11 @@ _PIECE = 32_000
 # Few texts have more characters a token, so only a longer one is worth counting beforehand.
 _CHARACTERS_A_TOKEN = 6
 
+# Set for light work that may still be slow, and so must not hold up the rest.
+own_lane: contextvars.ContextVar[ThreadPoolExecutor | None] = contextvars.ContextVar(
+    "own_lane", default=None
+)
+
 
 def give_heavy_jobs_a_thread(renderer: Any, *, is_one_lane: bool) -> None:
     """One, so that the memory of only one is in use at a time."""
@@ -39,6 +44,8 @@ def give_heavy_jobs_a_thread(renderer: Any, *, is_one_lane: bool) -> None:
             len(request.body) > _LIGHT_BYTES or request.prompts > _LIGHT_PROMPTS
         )
         lane: Callable[..., Future[Any]] = heavy.submit if is_heavy and not is_one_lane else light
+        if (apart := own_lane.get()) and not is_heavy:
+            lane = apart.submit
         if call and call.request.prompts > 1 and renderer.model_config.runner_type == "pooling":
             # Those routes send each input here once, in order.
             work = functools.partial(
