@@ -1,5 +1,6 @@
 """Adapters as PEFT itself saves them, and the logprobs that it gives with them."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,15 @@ def peft_adapter(model: Any, folder: Path, **options: Any) -> Any:
             torch.nn.init.normal_(parameter, std=0.1)
     adapted.save_pretrained(folder)
     return adapted.eval()
+
+
+def edit_tensors(folder: Path, edit: Callable[[dict[str, Any]], dict[str, Any]]) -> Path:
+    from safetensors.torch import load, save_file
+
+    path = folder / "adapter_model.safetensors"
+    tensors = edit(load(path.read_bytes()))
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path)
+    return folder
 
 
 def prompt_logprobs(model: Any, tokens: list[int]) -> list[float]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from unittest import mock
 
 import pytest
 
@@ -9,6 +10,7 @@ from testbed.real_models import write_adapter
 from testbed.sources import Hub
 from vllm_worker import adapter_pool
 from vllm_worker.adapter_pool import AdapterPool
+from vllm_worker.engine.adapter_fit.refusal import Refusal
 from vllm_worker.errors import WorkerError
 from vllm_worker.store import Access
 from vllm_worker.store.adapter_sources import AdapterSources, Base
@@ -126,6 +128,19 @@ async def test_a_bad_adapter_fails_for_good_and_is_fetched_once(
         )
     assert set(hub.downloads.values()) == {1}
     assert "adapter_model.bin" not in hub.downloads
+
+
+async def test_a_refusal_is_kept_with_its_fix_and_an_engines_fault_is_not(pool, loaded, tmp_path):
+    write_adapter(tmp_path / "shelf/a")
+    refusal = Refusal("it holds NaN.", "Train it again.").text("a")
+    loaded.load = mock.AsyncMock(side_effect=[ValueError("Executor failed."), ValueError(refusal)])
+    errors = []
+    for _ in range(3):
+        with pytest.raises(WorkerError) as raised:
+            await pool.acquire("a")
+        errors.append((raised.value.code, raised.value.hint))
+    assert errors[0][0] == "engine_error"
+    assert errors[1:] == [("adapter_unusable", "Train it again.")] * 2
 
 
 async def test_a_quantised_mirror_of_the_base_is_the_same_base(pool, tmp_path):

@@ -14,7 +14,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+from vllm_worker.codes import Code
 from vllm_worker.disk import list_folder, remove
+from vllm_worker.engine.adapter_fit.refusal import Refusal
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.processes import has_ended, process_mark
 from vllm_worker.store.adapter_sources import AdapterSources, Found, unusable
@@ -123,11 +125,9 @@ class AdapterPool:
             await _in(self._fetches, self._sources.fetch, found, entry.path)
             try:
                 await self._loader.load(found.name, entry.path)
-            except ValueError as refusal:
-                problem = str(refusal).replace(str(entry.path), found.name)[:1000]
-                raise unusable(
-                    found.name, problem, "Correct it, or merge it into its base."
-                ) from None
+            except ValueError as error:
+                text = str(error).replace(str(entry.path), found.name)
+                raise _not_loaded(found.name, text) from None
         except WorkerError as error:
             await _in(self._fetches, remove, entry.path)
             if error.blame is not Blame.REQUEST:
@@ -164,6 +164,13 @@ class AdapterPool:
 
 
 _EVICTED = _Entry(Found("", None, 0), Path(), 0)
+
+
+def _not_loaded(name: str, text: str) -> WorkerError:
+    if refusal := Refusal.within(text):
+        return unusable(name, refusal.problem[:1000], refusal.fix)
+    message = f"The engine failed while it loaded the adapter {name}: {text[:1000]}"
+    return WorkerError(Code.ENGINE_ERROR, message, "Send the job again.", Blame.HOST)
 
 
 def _in(pool: ThreadPoolExecutor, work: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]":

@@ -1,9 +1,12 @@
 """Adapters against PEFT's own logprobs, on real vLLM with two ranks."""
 
+import math
+import shutil
+
 import pytest
 
-from testbed.harness import Endpoint
-from testbed.peft_adapters import peft_adapter, prompt_logprobs
+from testbed.harness import Endpoint, error_of
+from testbed.peft_adapters import edit_tensors, peft_adapter, prompt_logprobs
 from testbed.real_models import write_small_model
 
 pytestmark = pytest.mark.engine
@@ -57,6 +60,9 @@ def worker(base, shelf, trained):
         LORA_SOURCES=str(shelf),
         MAX_LORAS="3",
         MAX_LORA_RANK="8",
+        MAX_CPU_LORAS="3",
+        ALLOWED_ROUTES="/v1/load_lora_adapter",
+        VLLM_ALLOW_RUNTIME_LORA_UPDATING="true",
         **TWO_RANKS,
     ) as running:
         yield running.wait_ready()
@@ -76,7 +82,7 @@ def assert_is_from(reference, reply):
 
 
 def test_each_job_of_a_mixed_batch_gets_its_own_adapter_or_none(worker, trained):
-    long = [worker.run(job(name, max_tokens=900, stream=True)) for name in TRAINED]
+    long = [worker.run(job(name, max_tokens=1000, stream=True)) for name in TRAINED]
     for each in long:
         worker.wait_streaming(each)
     jobs = {name: worker.run(job(name)) for name in trained}
@@ -86,3 +92,52 @@ def test_each_job_of_a_mixed_batch_gets_its_own_adapter_or_none(worker, trained)
         worker.cancel(each)
     for name, reply in replies.items():
         assert_is_from(trained[name], reply)
+
+
+def variant(shelf, name, source, edit):
+    """A copy of an adapter, with `edit` applied to each tensor's name and numbers."""
+    shutil.copytree(shelf / source, shelf / name)
+    return edit_tensors(shelf / name, lambda saved: dict(edit(*item) for item in saved.items()))
+
+
+def test_names_that_lack_a_prefix_are_repaired_also_when_vllm_reads_them_again(
+    worker, shelf, trained
+):
+    variant(shelf, "bare", "patterns", lambda n, t: (n.replace("model.layers", "layers"), t))
+    for name in ("bare", *TRAINED, "bare"):  # more than the engine's memory holds
+        assert_is_from(trained["patterns" if name == "bare" else name], worker.runsync(job(name)))
+
+
+def with_a_new_last_token(name, tensor):
+    """Only the second rank holds that row, so the first finds nothing wrong."""
+    if "lm_head.base_layer" in name:
+        tensor[-1] += 1
+    return name, tensor
+
+
+BROKEN = {
+    "narrower": ("linear", lambda n, t: (n, t[:32] if "v_proj.lora_B" in n else t), "32 outputs"),
+    "diverged": ("linear", lambda n, t: (n, t * math.nan if "1.mlp.up" in n else t), "hold NaN"),
+    "astray": ("linear", lambda n, t: (n.replace("1.self_attn", "1.attn"), t), "layers.1.attn"),
+    "new-token": ("ends", with_a_new_last_token, "its own lm_head"),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_an_adapter_that_would_apply_in_part_is_refused_and_harms_no_one(
+    worker, shelf, trained, name
+):
+    source, edit, words = BROKEN[name]
+    variant(shelf, name, source, edit)
+    error = error_of(worker.runsync(job(name)))
+    assert (error["code"], error["retryable"]) == ("adapter_unusable", False)
+    assert words in error["message"]
+    assert_is_from(trained[source], worker.runsync(job(source)))
+
+
+def test_vllms_own_route_refuses_it_too_and_keeps_the_one_it_would_replace(worker, shelf, trained):
+    folder = variant(shelf, "replacement", *BROKEN["astray"][:2])
+    body = {"lora_name": "linear", "lora_path": str(folder), "load_inplace": True}
+    error = error_of(worker.runsync({"route": "/v1/load_lora_adapter", "body": body}))
+    assert "layers.1.attn" in error["message"]
+    assert_is_from(trained["linear"], worker.runsync(job("linear")))

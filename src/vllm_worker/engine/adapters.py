@@ -34,8 +34,7 @@ class EngineAdapters:
         try:
             await self._llm.add_lora(request)
         except Exception as error:
-            await self._remove(request)
-            raise ValueError(str(error).rpartition("method failed: ")[2]) from None
+            raise ValueError(str(error)) from None
         self._models.lora_requests[name] = request
         self._ours.add(name)
 
@@ -46,10 +45,7 @@ class EngineAdapters:
             states = self._llm.output_processor.request_states
             while not self._llm.errored and any(s.lora_name == name for s in states.values()):
                 await asyncio.sleep(_POLL_SECONDS)
-            await self._remove(request)
-
-    async def _remove(self, request: Any) -> None:
-        try:
-            await self._llm.remove_lora(request.lora_int_id)
-        except Exception as error:
-            raise ValueError(str(error)) from None
+            try:
+                await self._llm.remove_lora(request.lora_int_id)
+            except Exception as error:
+                raise ValueError(str(error)) from None

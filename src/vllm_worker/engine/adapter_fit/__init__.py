@@ -1,0 +1,1 @@
+"""Fits an adapter's tensors to the model that one rank has built."""
