@@ -63,6 +63,8 @@ class Facts:
     model_types: frozenset[str]  # whose config classes are built into transformers or vLLM
     variables: frozenset[str] = frozenset()  # those that vLLM reads by itself
     chat_templates: frozenset[str] = frozenset()  # file names that vLLM ships
+    stored_quantizations: frozenset[str] = frozenset()  # each quant_method that it reads
+    universal_quantizations: frozenset[str] = frozenset()  # its methods that try any checkpoint
 
 
 def load_facts() -> Facts:
@@ -110,6 +112,8 @@ def parse_facts(text: str) -> Facts:
         model_types=frozenset(data["model_types"]),
         variables=frozenset(data["variables"]),
         chat_templates=frozenset(data["chat_templates"]),
+        stored_quantizations=frozenset(data["stored_quantizations"]),
+        universal_quantizations=frozenset(data["universal_quantizations"]),
     )
 
 

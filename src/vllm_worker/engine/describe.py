@@ -1,13 +1,14 @@
 """Print, as JSON, what the installed vLLM accepts. `facts.py` runs this and keeps the answer."""
 
 import argparse
+import contextlib
 import dataclasses
 import importlib
 import json
 import os
 import sys
 import typing
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import Enum
 from typing import Any
 
@@ -44,9 +45,36 @@ def describe() -> dict[str, Any]:
         "request_fields": {route: _fields(*model) for route, model in _REQUEST_MODELS.items()},
         "architectures": sorted(ModelRegistry.get_supported_archs()),
         "model_types": sorted({*CONFIG_MAPPING_NAMES, *_CONFIG_REGISTRY}),
+        **_quantization_facts(),
         "variables": sorted(envs.environment_variables),
         "chat_templates": sorted(path.name for path in CHAT_TEMPLATES_DIR.glob("*.jinja")),
     }
+
+
+def _quantization_facts() -> dict[str, list[str]]:
+    """Each method's class is asked which checkpoints it takes besides those of its own name."""
+    from vllm.model_executor.layers.quantization import (
+        QUANTIZATION_METHODS,
+        get_quantization_config,
+    )
+
+    stored, universal = set(QUANTIZATION_METHODS), set()
+    for name in QUANTIZATION_METHODS:
+        with contextlib.suppress(ImportError):
+            claims = get_quantization_config(name).override_quantization_method
+            # The names that it could know are among the strings in its code.
+            words = {word for word in claims.__code__.co_consts if isinstance(word, str)}
+            stored |= {word for word in words if _is_claimed(claims, word, None)}
+            if _is_claimed(claims, "never heard of", name):
+                universal.add(name)
+    return {"stored_quantizations": sorted(stored), "universal_quantizations": sorted(universal)}
+
+
+def _is_claimed(claims: Callable[..., Any], stored: str, asked: str | None) -> bool:
+    try:
+        return claims({"quant_method": stored}, asked) is not None
+    except Exception:  # it needs more of the config than a name
+        return False
 
 
 def make_parser() -> argparse.ArgumentParser:

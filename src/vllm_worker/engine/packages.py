@@ -1,6 +1,8 @@
-"""Packages that some models need, and that vLLM's wheel does not bring."""
+"""What some models need, and vLLM's wheel does not bring: packages and ways to quantise."""
 
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
@@ -29,3 +31,36 @@ def check_quantization_plugins(methods: Iterable[object], facts: Facts) -> None:
             package = QUANTIZATION_PLUGINS[method]
             problem = f"vLLM runs {method} models through {package}, which is not installed."
             raise package_missing(problem, package)
+
+
+def check_quantization(stored: Mapping[str, Any], asked: str | None, facts: Facts) -> None:
+    """`stored` is a model's quantization_config, and `asked` the owner's QUANTIZATION."""
+    choices = facts.flags[FlagName.QUANTIZATION].choices
+    if asked and asked not in choices and not _may_be_added():
+        problem = f"QUANTIZATION is {asked}, which vLLM {facts.vllm_version} does not have."
+        hint = f"Unset it to go by the model's config, or set one of: {', '.join(choices)}."
+        raise WorkerError(Code.INVALID_SETTINGS, problem, hint, Blame.DEPLOYMENT)
+    method = str(stored.get("quant_method") or "").lower()
+    known = {name.replace("_", "-") for name in (*choices, *facts.stored_quantizations)}
+    if not method or method.replace("_", "-") in known or asked in facts.universal_quantizations:
+        return
+    # vLLM goes by these keys of NVIDIA's ModelOpt, and not by the name.
+    if stored.keys() & {"quant_algo", "producer", "quantization"} or _may_be_added():
+        return
+    problem = f"The model is quantised with {method}, which vLLM {facts.vllm_version} cannot read."
+    hint = "Use the original model, or a copy of it in a format such as AWQ, GPTQ or FP8."
+    raise WorkerError(Code.UNSUPPORTED_ARCHITECTURE, problem, hint, Blame.DEPLOYMENT)
+
+
+def _may_be_added() -> bool:
+    """By the handler's file, or by a plugin whose arrival does not renew the facts."""
+    from importlib.metadata import entry_points  # slow, so only on the way to a refusal
+
+    registry = sys.modules.get("vllm.model_executor.layers.quantization")
+    if (
+        getattr(registry, "_CUSTOMIZED_METHOD_TO_QUANT_CONFIG", {}).keys()
+        - QUANTIZATION_PLUGINS.keys()
+    ):
+        return True
+    plugins = entry_points(group="vllm.general_plugins")
+    return any(plugin.dist and not plugin.dist.name.startswith("vllm") for plugin in plugins)
