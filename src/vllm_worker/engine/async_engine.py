@@ -29,6 +29,7 @@ from vllm_worker.codes import Code
 from vllm_worker.engine import child_faults
 from vllm_worker.engine.adapters import EngineAdapters
 from vllm_worker.engine.faults import explain_start_failure, root_cause
+from vllm_worker.engine.front import nan_watch
 from vllm_worker.engine.patches.forking import forking_the_engine
 from vllm_worker.engine.patches.inspection import (
     inspecting_models_cheaply,
@@ -168,6 +169,10 @@ class Engine:
         phase_done("engine")
 
         tasks = await self._llm.get_supported_tasks()
+        probe = None
+        if nan_watch.has_real_weights(self._llm):
+            nan_watch.watch_for_nan(self._llm)
+            probe = await nan_watch.send_probe(self._llm, tasks)  # it runs while the app is built
         api = self._api = importlib.import_module(_APP).build_app(
             args, tasks, self._llm.model_config
         )
@@ -184,6 +189,9 @@ class Engine:
 
             install_media_guard()
         phase_done("app")
+
+        await nan_watch.check_probe(self._llm, probe)
+        phase_done("probe")
 
     def add_route(self, path: str, answer: Callable[[], Any]) -> None:
         self._api.add_api_route(path, answer, response_model=None)

@@ -7,10 +7,11 @@ from vllm_worker.codes import Code
 from vllm_worker.engine.child_faults import Cause, abridge
 from vllm_worker.engine.memory import GpuInUse, TooManySequences
 from vllm_worker.engine.packages import QUANTIZATION_PLUGINS, package_missing
+from vllm_worker.engine.patches.weight_guard import UNFILLED
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.logs import mask_secrets
 
-_ONLY_A_POINTER = re.compile(r"See (root cause above|stack trace for root cause)", re.IGNORECASE)
+_ONLY_A_POINTER = re.compile(r"See (root cause above|stack trace .{0,20}root cause)", re.IGNORECASE)
 _FITTING_LENGTH = re.compile(
     r"estimated maximum model length is (\d+)|derived max_model_len \(\w+=(\d+)"
 )
@@ -25,6 +26,14 @@ _UNKNOWN_MODULE = re.compile(r"No module named '(?!vllm\b|transformers_modules)(
 _TO_INSTALL = re.compile(r"pip install (?:-U )?['\"]?([A-Za-z][\w-]*(?:\[\w+\])?)")
 
 _KNOWN = (
+    (
+        rf"{UNFILLED}|weights were not initialized from checkpoint|tied weight is uninitialized",
+        Code.WEIGHTS_UNUSABLE,
+        "Save the whole model again, with the config.json that belongs to it. If lm_head is meant "
+        "to be the embeddings, set tie_word_embeddings to true there. If the weights hold only "
+        "the text part of a multimodal model, set LANGUAGE_MODEL_ONLY=true.",
+        Blame.DEPLOYMENT,
+    ),
     (
         r"modules of the adapter|add_lora method failed|While loading .{0,300} expected target",
         Code.ADAPTER_UNUSABLE,

@@ -1,26 +1,28 @@
 """A plan for each model that the settings name, and whether this worker could run them."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from vllm_worker.codes import Code
 from vllm_worker.engine.device import Gpu
-from vllm_worker.engine.packages import check_quantization_plugins
+from vllm_worker.engine.packages import check_quantization, check_quantization_plugins
 from vllm_worker.environment import is_switched_on
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.facts import Facts
 from vllm_worker.flag_names import FlagName
 from vllm_worker.settings import Settings
 from vllm_worker.settings.paths import on_this_mount
-from vllm_worker.sizing import Weights, check_bounds, check_fit
+from vllm_worker.sizing import Weights, check_bounds, check_fit, with_overrides
 from vllm_worker.sizing.config import quantization
 from vllm_worker.store import Needs, Store
 from vllm_worker.store.measure import weight_headers, weight_sizes
+from vllm_worker.store.needs import faults_error
 from vllm_worker.store.plan import Plan
 from vllm_worker.store.planning import read_config
 from vllm_worker.store.verify import adapter
+from vllm_worker.store.verify.tensors import find_missing_head
 from vllm_worker.store.wanted import Wanted, wanted_models
 
 logger = logging.getLogger(__name__)
@@ -108,6 +110,11 @@ def check_it_can_run(
     if "model" not in plans:
         return
     plan, config = plans["model"], configs.get("hf_config_path", configs["model"])
+    changed = with_overrides(config, flags)
+    check_quantization(quantization(changed), flags.get(FlagName.QUANTIZATION), facts)
+    check_quantization(quantization(configs.get("draft", {})), None, facts)
+    if _generates(flags, plan) and (fault := find_missing_head(plan.files, plan.findings, changed)):
+        raise faults_error(f"{settings.model} cannot be loaded", [fault], "", Blame.DEPLOYMENT)
     may_be_longer = is_switched_on(settings.variables, "VLLM_ALLOW_LONG_MAX_MODEL_LEN")
     if plan.findings.weight_format != "mistral":  # which goes by params.json
         check_bounds(config, flags, may_be_longer=may_be_longer)
@@ -118,6 +125,15 @@ def check_it_can_run(
         share = 1
     weights = Weights(weight_sizes(plan), lambda: weight_headers(plan, _HEADER_SECONDS))
     check_fit(weights, config, flags, [gpu.total_bytes for gpu in gpus], share)
+
+
+def _generates(flags: Mapping[str, Any], plan: Plan) -> bool:
+    """Surely: vLLM takes a Sentence Transformers folder for a pooling model, which has no head."""
+    is_converted = flags.get(FlagName.CONVERT, "auto") not in ("auto", "none")
+    runner = flags.get(FlagName.RUNNER, "auto")
+    if runner == "auto":
+        return not is_converted and "modules.json" not in plan.files.names
+    return bool(runner == "generate")
 
 
 def lora_flags(settings: Settings, facts: Facts, configs: list[dict[str, Any]]) -> dict[str, Any]:

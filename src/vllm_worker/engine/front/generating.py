@@ -13,6 +13,7 @@ from vllm_worker.codes import Code
 from vllm_worker.engine.call import Call, current_call
 from vllm_worker.engine.front.grammars import GrammarTrials
 from vllm_worker.engine.front.media import MediaBudget
+from vllm_worker.engine.front.nan_watch import nan_behind
 from vllm_worker.engine.front.refusing import name_the_prompt, refusing
 from vllm_worker.engine.front.sharing import Sharing
 from vllm_worker.errors import WorkerError
@@ -49,7 +50,7 @@ class Generating:
         n, constraint = getattr(params, "n", 1), getattr(params, "structured_outputs", None)
         if self._media:
             self._media.release(call)
-        with refusing(), _naming(call, name):
+        with refusing(), _naming(call, name), _raising_nan():
             tokens = len(prompt.get("prompt_token_ids") or ()) if isinstance(prompt, dict) else 0
             self._spend(call, "max_job_tokens", tokens * n, "prompt tokens (times n) or more")
             if (top := getattr(params, "prompt_logprobs", None)) is not None:
@@ -89,4 +90,14 @@ def _naming(call: Call, request_id: str) -> Iterator[None]:
         index = request_id.rpartition("-")[2].rpartition("_")[2]
         if call.request.prompts > 1 and index.isdecimal():
             name_the_prompt(error, int(index))
+        raise
+
+
+@contextlib.contextmanager
+def _raising_nan() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if ours := nan_behind(error):
+            raise ours from None
         raise

@@ -1,0 +1,188 @@
+"""Which of a model's parameters its weights fill, from the writes that are made while it loads.
+
+The names that a model says it loaded are not enough: one name covers the query, key and value of
+a layer, or all of its experts, and some models report none.
+"""
+
+import contextlib
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from vllm.model_executor.layers.linear import MergedColumnParallelLinear, QKVParallelLinear
+from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
+
+# Loaders copy. A model's own code zeroes the padding and the biases that no checkpoint has.
+_WRITERS = ("copy_", "zero_")
+_NEVER_OPTIONAL = re.compile(r"weight_scale|weight$|weight_packed$|^(w\d+_)?scales$|^bias$")
+_NUMBER = re.compile(r"\d+")
+
+Writes = set[tuple[int, int]]  # where each starts in its storage, and how many numbers it has
+
+
+@dataclass
+class _Slot:
+    """A parameter as it was built. It holds no tensor, as loading may swap that for a smaller."""
+
+    name: str
+    layer: Any
+    shape: torch.Size
+    storage: StorageWeakRef
+    is_main: bool  # the largest of its layer
+
+    @property
+    def leaf(self) -> str:
+        return self.name.rpartition(".")[2]
+
+    @property
+    def kind(self) -> tuple[Any, ...]:
+        """The same for its counterpart in every other layer."""
+        method = type(getattr(self.layer, "quant_method", None))
+        parts = tuple(getattr(self.layer, "output_sizes", None) or ())
+        return _NUMBER.sub("N", self.name), self.shape, parts, method
+
+
+class Filling:
+    def __init__(self) -> None:
+        self._writes: dict[StorageWeakRef, Writes] = defaultdict(set)
+        self._watch = contextlib.ExitStack()
+        self._slots: list[_Slot] = []
+        self._reports: list[set[str] | None] = []
+
+    def watching_writes(self) -> contextlib.ExitStack:
+        """A dispatch mode would see every view too, and add seconds for a model of many experts."""
+        for name in _WRITERS:
+            setattr(torch.Tensor, name, self._noting(getattr(torch.Tensor, name)))
+            self._watch.callback(delattr, torch.Tensor, name)
+        return self._watch
+
+    def _noting(self, write: Callable[..., Any]) -> Callable[..., Any]:
+        def note_and_write(target: Any, *args: Any, **kwargs: Any) -> Any:
+            if _is_plain(target):
+                self._writes[_storage_of(target)].add((target.storage_offset(), target.numel()))
+            return write(target, *args, **kwargs)
+
+        return note_and_write
+
+    @contextlib.contextmanager
+    def loading(self, model: Any) -> Iterator[None]:
+        if not all(map(_is_plain, model.parameters())):
+            self._watch.close()  # such a class knows torch's methods by their identity
+        self._slots = list(_slots_of(model))
+        load = getattr(model, "load_weights", None)
+
+        def load_and_note(*args: Any, **kwargs: Any) -> Any:
+            names = load(*args, **kwargs) if load else None
+            self._reports.append(None if names is None else set(names))
+            return None if names is None else set(self._reports[-1] or ())
+
+        vars(model)["load_weights"] = load_and_note
+        try:
+            yield
+        finally:
+            del vars(model)["load_weights"]
+            self._watch.close()
+
+    def gaps(self, model: Any) -> list[str]:
+        """Empty too if the loader went past the model's own code, as the dummy one does."""
+        if not self._reports:
+            return []
+        current = dict(model.named_parameters(remove_duplicate=False))
+        named = {name for report in self._reports for name in report or ()}
+        named_ids = {id(current[name]) for name in named & current.keys()}
+
+        def is_filled(slot: _Slot) -> bool:
+            now = current.get(slot.name)
+            is_swapped = now is None or not _is_plain(now) or _storage_of(now) != slot.storage
+            # Small ones may be assigned, which only the model's report would tell.
+            is_unknown = None in self._reports and len(slot.shape) < 2
+            return slot.storage in self._writes or id(now) in named_ids or is_swapped or is_unknown
+
+        filled = [slot for slot in self._slots if is_filled(slot)]
+        most_written: Counter[Any] = Counter()
+        for slot in filled:
+            most_written[slot.kind] = max(most_written[slot.kind], self._written(slot))
+        missing = [
+            slot.name
+            for slot in self._slots
+            if not is_filled(slot) and (slot.kind in most_written or _is_always_stored(slot))
+        ]
+        parts = (self._missing_part(model, slot, most_written[slot.kind]) for slot in filled)
+        return [*missing, *filter(None, parts)]
+
+    def _written(self, slot: _Slot) -> int:
+        return min(sum(size for _, size in self._writes.get(slot.storage, ())), slot.shape.numel())
+
+    def _missing_part(self, model: Any, slot: _Slot, in_other_layers: int) -> str | None:
+        if not (written := self._written(slot)) or not hasattr(slot.layer, "quant_method"):
+            return None
+        if len(slot.shape) == 3:
+            return self._missing_expert(slot)
+        is_fused = isinstance(slot.layer, QKVParallelLinear | MergedColumnParallelLinear)
+        if not is_fused or _borrows_keys(model, slot):
+            return None
+        expected = slot.shape.numel() if slot.is_main and _has_no_padding(slot) else in_other_layers
+        return f"a part of {slot.name}" if written < expected else None
+
+    def _missing_expert(self, slot: _Slot) -> str | None:
+        if not hasattr(slot.layer, "local_num_experts"):
+            return None
+        experts, each = slot.shape[0], slot.shape[1:].numel()
+        written: Counter[int] = Counter()
+        for start, size in self._writes[slot.storage]:
+            if size > each:
+                return None  # the checkpoint has them in one tensor
+            written[start // each] += size
+        if any(written[expert] < max(written.values()) for expert in range(experts)):
+            return f"an expert in {slot.name}"
+        return None
+
+
+def _is_plain(tensor: Any) -> bool:
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if is_wrapper or torch.nn.parameter.is_lazy(tensor):
+        return False
+    return tensor.layout is torch.strided
+
+
+def _storage_of(tensor: Any) -> StorageWeakRef:
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def _slots_of(model: Any) -> Iterator[_Slot]:
+    for path, layer in model.named_modules():
+        if isinstance(getattr(layer, "quant_method", None), BaseKVCacheMethod):
+            continue  # its scales have defaults
+        own = {n: p for n, p in layer.named_parameters(path, recurse=False) if _is_plain(p)}
+        largest = max((parameter.numel() for parameter in own.values()), default=0)
+        for name, parameter in own.items():
+            if size := parameter.numel():
+                yield _Slot(name, layer, parameter.shape, _storage_of(parameter), size == largest)
+
+
+def _is_always_stored(slot: _Slot) -> bool:
+    """Quantised formats differ in their extras, such as the order of groups and input scales."""
+    method = getattr(slot.layer, "quant_method", None)
+    if method is None:
+        return slot.leaf in ("weight", "bias")  # a model may compute its other kinds by itself
+    if slot.is_main:
+        return True
+    is_quantised_on_load = getattr(method, "uses_meta_device", False)
+    return not is_quantised_on_load and bool(_NEVER_OPTIONAL.search(slot.leaf))
+
+
+def _has_no_padding(slot: _Slot) -> bool:
+    """True of query, key and value, and of gate and up. Other fusions may have an unused part."""
+    if type(slot.layer) is MergedColumnParallelLinear:
+        return len(set(slot.layer.output_sizes)) == 1
+    return type(slot.layer) is QKVParallelLinear
+
+
+def _borrows_keys(model: Any, slot: _Slot) -> bool:
+    """A layer that reads another's KV cache needs no key or value of its own."""
+    attention = model.get_submodule(".".join(slot.name.split(".")[:-2]))
+    return any(getattr(part, "kv_sharing_target_layer_name", None) for part in attention.children())
