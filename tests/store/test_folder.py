@@ -1,5 +1,7 @@
 import json
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given, settings
@@ -20,7 +22,8 @@ from testbed.made_up_models import (
     write,
 )
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.store import Folder, parse_reference
+from vllm_worker.startup.model_files import open_store
+from vllm_worker.store import Folder, Needs, parse_reference
 from vllm_worker.store.listing import is_safe_name
 
 AWQ = {"config.json": config(quantization_config={"quant_method": "awq", "bits": 4})}
@@ -49,9 +52,53 @@ def test_identity_survives_copying_but_not_fine_tuning(machine):
     copied = shutil.copytree(first, machine.root / "b/m", copy_function=shutil.copy)
     write(copied, {"README.md": b"notes"})
     tuned = write(machine.root / "c/m", tiny_model(1, shard_size=2**21))
-    a, b, c = (machine.resolve(MODEL_NAME=folder) for folder in (first, copied, tuned))
+    a = machine.resolve(MODEL_NAME=first)
+    shutil.rmtree(machine.local)  # as on another machine
+    b, c = (machine.resolve(MODEL_NAME=folder) for folder in (copied, tuned))
     assert (a.identity, a.flags["model"]) == (b.identity, b.flags["model"])
     assert c.identity != a.identity
+
+
+def twin_runs(machine, count=2):
+    """Folders of one name, which differ in one byte that the fingerprint does not sample."""
+    runs, files = {}, tiny_model(shard_size=2**21)
+    for number in range(count):
+        shard = bytearray(files[SHARDS[0]])
+        shard[100_000] = number
+        content = files | {SHARDS[0]: bytes(shard)}
+        runs[write(machine.root / f"run-{number}/merged", content)] = content
+    return runs
+
+
+def test_folders_with_one_fingerprint_never_share_a_view_and_each_keeps_its_own(machine):
+    runs = twin_runs(machine)
+    found = [machine.resolve(MODEL_NAME=folder) for folder in runs]
+    assert found[0].identity == found[1].identity
+    views = [models.flags["model"] for models in found]
+    assert list(map(read, views)) == list(runs.values())
+    assert [machine.resolve(MODEL_NAME=f).flags["model"] for f in reversed(runs)] == views[::-1]
+
+
+def test_workers_that_start_at_once_never_share_a_view(machine):
+    runs, store = twin_runs(machine, 8), open_store(machine.settings())
+    together = threading.Barrier(len(runs))
+
+    def view_of(folder):
+        prepared = store.prepare(store.plan(Folder(folder), Needs()))
+        together.wait()
+        return store.present(prepared).path
+
+    with ThreadPoolExecutor(len(runs)) as pool:
+        views = list(pool.map(view_of, runs))
+    assert list(map(read, views)) == list(runs.values())
+
+
+def test_a_folder_that_was_moved_keeps_its_view(machine):
+    folder = write(machine.root / "a/m", tiny_model())
+    view = machine.resolve(MODEL_NAME=folder).flags["model"]
+    moved = folder.parent.rename(machine.root / "b") / "m"
+    assert machine.resolve(MODEL_NAME=moved).flags["model"] == view
+    assert read(view) == tiny_model()
 
 
 @pytest.mark.parametrize("typed", ["{root}/models/lama-3", "./models/lama-3", "models/lama-3"])
@@ -90,6 +137,7 @@ def test_a_short_folder_is_completed_from_its_origin_and_left_untouched(machine,
     hub.requests.clear()
     whole = write(machine.root / "other/m", custom_model())
     for again in (variables, {**variables, "MODEL_NAME": whole}):
+        shutil.rmtree(machine.local)  # as on another machine
         assert machine.resolve(MODEL_ORIGIN=REPO, **again).flags["model"] == models.flags["model"]
     assert hub.requests == []
 

@@ -13,7 +13,7 @@ from vllm_worker.store.plan import Plan, Prepared
 from vllm_worker.store.reference import COMMIT, Folder
 from vllm_worker.store.verify.remote_code import CODE_CONFIGS
 from vllm_worker.store.verify.weights import is_weight
-from vllm_worker.store.view import VIEWS, build_view, fingerprint
+from vllm_worker.store.view import VIEWS, build_view, claim_view, fingerprint
 
 logger = logging.getLogger(__name__)
 
@@ -39,13 +39,14 @@ def present(prepared: Prepared, local_dir: Path, stand_ins: Mapping[str, bytes] 
     texts = {**_edited_configs(plan), **stand_ins}
     try:
         version = plan.commit or ""
-        if isinstance(plan.reference, Folder) or not COMMIT.fullmatch(version):
+        is_sampled = isinstance(plan.reference, Folder) or not COMMIT.fullmatch(version)
+        if is_sampled:
             content = findings.used | {n for n in links if is_weight(n) and "/" not in n}
             version = fingerprint({name: links[name] for name in content & links.keys()})
         version += "".join(f"-{str(code.commit)[:8]}" for code in prepared.code.values())
         version += "-built-in" if findings.built_in_instead else ""
         view = local_dir / VIEWS / plan.needs.role / plan.reference.name / version
-        view = _link(plan, view, links, texts)
+        view = _link(plan, view, links, texts, local_dir if is_sampled else None)
     except OSError as error:
         raise disk_error(str(plan.reference), 0, {str(error.filename): error}) from error
     holders = Counter(holder.label for name in links if (holder := files.holder(name)))
@@ -70,8 +71,12 @@ def present(prepared: Prepared, local_dir: Path, stand_ins: Mapping[str, bytes] 
     )
 
 
-def _link(plan: Plan, view: Path, links: dict[str, Path], texts: dict[str, bytes]) -> Path:
+def _link(
+    plan: Plan, view: Path, links: dict[str, Path], texts: dict[str, bytes], claim_in: Path | None
+) -> Path:
     try:
+        if claim_in:
+            view = claim_view(claim_in, view, plan.files.copies[0].folder, plan.commit)
         build_view(view, links, texts)
     except OSError as error:
         if len(plan.files.copies) > 1 or texts or plan.findings.hidden:

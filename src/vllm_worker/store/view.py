@@ -1,5 +1,6 @@
 """The folder of links that the engine is given, and the fingerprint that names a plain folder."""
 
+import fcntl
 import hashlib
 import os
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from vllm_worker.disk import link_atomically, remove, write_atomically
 from vllm_worker.store.verify.fileset import scan
 
 VIEWS = Path("views", "v1")
+_OWNERS = Path("views", "owners-v1")
 _READ_WHOLE = 2**20
 _SAMPLES, _SAMPLE_SIZE = 8, 4096
 
@@ -34,6 +36,29 @@ def fingerprint(files: Mapping[str, Path]) -> str:
         ):
             digest.update(os.fsencode(name) + b"\0" + sample)
     return digest.hexdigest()[:40]
+
+
+def claim_view(local_dir: Path, view: Path, folder: Path, origin_commit: str | None) -> Path:
+    """The view that is this folder's alone. Samples cannot tell every two folders apart.
+
+    The first folder with a fingerprint gets `view`, the path that it has on any other machine.
+    """
+    owner = f"{origin_commit or '-'} {os.path.realpath(folder)}"
+    owner_id = hashlib.sha256(os.fsencode(owner)).hexdigest()[:16]
+    apart = view.with_name(f"{view.name}-{owner_id}")
+    record = local_dir / _OWNERS / view.relative_to(local_dir / VIEWS)
+    record.parent.mkdir(parents=True, exist_ok=True)
+    with record.open("a+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)  # this is local disk, where locks hold
+        file.seek(0)
+        first = os.fsdecode(file.read())
+        if first == owner:
+            return view
+        if apart.exists() or os.path.isdir(first.partition(" ")[2]):
+            return apart
+        file.truncate(0)
+        file.write(os.fsencode(owner))
+    return view
 
 
 def build_view(view: Path, links: Mapping[str, Path], texts: Mapping[str, bytes]) -> None:
