@@ -15,6 +15,7 @@ from benchmarks import (
     arrival,
     chart,
     cuda_start,
+    hashing,
     isolation,
     layers,
     loop,
@@ -28,7 +29,13 @@ from vllm_worker.engine.device import find_device
 WARM, EMPTY = "s to first result, model on the volume", "s to first result, empty volume"
 MEMORY = "MB of memory (PSS)"
 POST_LATENCY = 0.15
-MODULES = {"cuda": cuda_start, "arrival": arrival, "adapters": adapters, "sharing": isolation}
+MODULES = {
+    "cuda": cuda_start,
+    "arrival": arrival,
+    "adapters": adapters,
+    "sharing": isolation,
+    "hashing": hashing,
+}
 PARTS = ["start", "throughput", "loop", *MODULES, "isolation"]
 
 

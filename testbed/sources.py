@@ -36,6 +36,16 @@ def _describe(name: str, content: Content) -> dict[str, Any]:
     return {"rfilename": name, "size": size, "blobId": digest[:40], "lfs": lfs}
 
 
+def zero_some(path: Path) -> None:
+    """Damages a downloaded file as a disk might: its size, header and time of writing stay."""
+    before = path.stat()
+    while path.stat().st_ctime_ns == before.st_ctime_ns:  # the clock of files is coarse
+        with path.open("r+b") as file:
+            file.seek(before.st_size // 2)
+            file.write(bytes(before.st_size // 4))
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
 class Hub(ThreadingHTTPServer):
     """`intercept` sees each request first, and returns true if it has answered.
 

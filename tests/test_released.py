@@ -4,14 +4,15 @@ import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from testbed.harness import Endpoint, error_of, native_text, worker_environment
-from testbed.made_up_models import REPO, read, tiny_model
+from testbed.harness import ROOT, Endpoint, error_of, native_text, worker_environment
+from testbed.made_up_models import REPO, SHARDS, read, tiny_model, write
 from testbed.real_models import small_model
 from testbed.released import released
-from testbed.sources import Hub
+from testbed.sources import Hub, zero_some
 from tests.faults.helpers import assert_engine_holds_no_poll
 from tests.support import COMMAND, GREEDY, Process
 from vllm_worker.codes import Code
@@ -26,7 +27,7 @@ print(*own, *names.ALIASES, *legacy.TRANSLATED, *legacy.IGNORED)
 
 
 def output_of(*command, then, **variables):
-    variables["PYTHONPATH"] = str(released("src")) if then else None
+    variables["PYTHONPATH"] = str(released("src") if then else ROOT / "src")
     return subprocess.check_output(command, env=worker_environment(**variables), text=True)
 
 
@@ -60,6 +61,35 @@ def test_a_volume_that_it_filled_needs_no_network_and_keeps_its_view(tmp_path):
         assert hub.requests == []
     assert list((tmp_path / "local/views/v1").glob("*/*/*")) == [view]
     assert read(view) == tiny_model()
+
+
+def test_a_folder_keeps_the_view_that_its_compiled_code_is_keyed_by(tmp_path):
+    folder = write(tmp_path / "model", tiny_model(shard_size=2**21))
+    places = {"MODEL_NAME": str(folder), "LOCAL_CACHE_DIR": str(tmp_path / "local")}
+    places["BASE_PATH"] = None
+    output_of(*COMMAND, "fetch", then=True, **places)
+    [view] = (tmp_path / "local/views/v1").glob("*/*/*")
+    output_of(*COMMAND, "fetch", then=False, **places)
+    assert list((tmp_path / "local/views/v1").glob("*/*/*")) == [view]
+
+
+@pytest.mark.parametrize("place", ["volume", "folder"])
+def test_changed_bytes_are_found_in_what_it_fetched(tmp_path, place):
+    (tmp_path / "volume").mkdir()
+    places = {"BASE_PATH": str(tmp_path / "volume"), "LOCAL_CACHE_DIR": str(tmp_path / "local")}
+    places |= {"MODEL_NAME": REPO, "HF_HOME": None, "HF_HUB_CACHE": None}
+    fetch = [*COMMAND, "fetch", *(["--local-dir", tmp_path] if place == "folder" else [])]
+    with Hub() as hub:
+        hub.publish(REPO, tiny_model())
+        folder = output_of(*fetch, then=True, HF_ENDPOINT=hub.url, **places).strip()
+        zero_some(Path(folder, SHARDS[0]))
+        if place == "folder":
+            with pytest.raises(subprocess.CalledProcessError):
+                output_of(*COMMAND, "fetch", folder, then=False, **places)
+        hub.requests.clear()
+        output_of(*fetch, then=False, HF_ENDPOINT=hub.url, **places)
+        assert hub.downloads == {SHARDS[0]: 1}
+    assert read(folder).items() >= tiny_model().items()
 
 
 def test_every_flag_that_the_code_names_is_one_of_vllms():

@@ -1,5 +1,8 @@
 import contextlib
+import hashlib
+import io
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from urllib.parse import urlsplit
@@ -15,16 +18,18 @@ from testbed.made_up_models import (
     without,
     write,
 )
-from testbed.sources import BUCKET
+from testbed.sources import BUCKET, zero_some
 from vllm_worker.cli import main
 from vllm_worker.engine.device import Device
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.startup.cache_choice import choose_cache
 from vllm_worker.store import Access, Bucket
 from vllm_worker.store.cache import partial
-from vllm_worker.store.download import bucket
+from vllm_worker.store.cache.destination import FolderDestination
+from vllm_worker.store.download import bucket, etags
 from vllm_worker.store.download.download import Download
 from vllm_worker.store.download.source import BadDownload, Progress, matches
+from vllm_worker.store.download.transfer import Transfer
 from vllm_worker.store.listing import RemoteFile
 
 
@@ -79,8 +84,129 @@ def test_a_large_object_is_fetched_in_ranges_and_its_checksum_checked(
     monkeypatch.setattr(source, "read", lambda *span: (c[::-1] for c in read_range(*span)))
     with pytest.raises(BadDownload):
         download(source, file, machine.root)
+    with pytest.raises(WorkerError, match="download_corrupt"):
+        download(source, file, machine.root)
     target.write_bytes(content[::-1])
-    assert matches(source, file, target) is False
+    assert matches(source_of(f"large-{multipart}"), file, target) is False
+
+
+def md5_of_parts(content, sizes):
+    stream = io.BytesIO(content)
+    parts = [hashlib.md5(stream.read(size)).digest() for size in sizes]
+    return f"{hashlib.md5(b''.join(parts)).hexdigest()}-{len(sizes)}"
+
+
+def serve_bucket(hub, files, etags, headers=(), parts=None):
+    """As S3 answers. `parts` has the sizes that a server which knows part numbers would give."""
+    etags = {name: hashlib.md5(content).hexdigest() for name, content in files.items()} | etags
+    entries = "".join(
+        f'<Contents><Key>m/{n}</Key><Size>{len(c)}</Size><ETag>"{etags[n]}"</ETag></Contents>'
+        for n, c in files.items()
+    )
+
+    def answer(request):
+        url = urlsplit(request.path)
+        if not (name := url.path.partition("/m/")[2]):
+            return request.reply(200, f"<ListBucketResult>{entries}</ListBucketResult>".encode())
+        said = dict(headers) if name == SHARDS[0] else {}
+        if parts and url.query.startswith("partNumber="):
+            size = parts[int(url.query.partition("=")[2]) - 1]
+            return request.reply(206, b"", size, x_amz_mp_parts_count=str(len(parts)), **said)
+        first, _, last = request.headers.get("Range", "bytes=0-")[6:].partition("-")
+        return request.reply(206, files[name][int(first) : int(last) + 1 if last else None], **said)
+
+    hub.intercept = answer
+    os.environ.update(AWS_ENDPOINT_URL=hub.url, AWS_ACCESS_KEY_ID="a", AWS_SECRET_ACCESS_KEY="b")
+
+
+def downloads(hub, name):
+    return sum(line.startswith("GET") and line.endswith(f"/{name}") for line in hub.requests)
+
+
+@pytest.mark.parametrize("name", [SHARDS[0], "config.json"])
+@pytest.mark.parametrize("headers", [{}, {"x_amz_server_side_encryption": "AES256"}])
+def test_an_object_that_fails_its_md5_twice_alike_is_refused(machine, hub, name, headers):
+    serve_bucket(hub, tiny_model(), {name: "0" * 32}, headers)
+    error = machine.refusal(MODEL_NAME=f"s3://{BUCKET}/m")
+    assert (error.code, error.blame) == ("download_corrupt", Blame.DEPLOYMENT)
+    assert name in error.message
+    assert downloads(hub, name) == 2
+    assert tiny_model()[name] not in read(machine.volume).values()
+
+
+@pytest.mark.parametrize(
+    ("etag", "headers"),
+    [
+        ("0" * 32, {"x_amz_server_side_encryption": "aws:kms"}),
+        ("0" * 32, {"x_amz_server_side_encryption": "aws:kms:dsse"}),
+        ("0" * 32, {"x_amz_server_side_encryption_customer_algorithm": "AES256"}),
+        ("0" * 32, {"x_amz_storage_class": "EXPRESS_ONEZONE"}),
+        ("0" * 32, {"x_tos_object_type": "Appendable"}),
+        ("0x8DC0FFEE", {}),
+    ],
+)
+def test_an_etag_that_is_known_to_be_no_md5_excuses_that_object_alone(machine, hub, etag, headers):
+    serve_bucket(hub, tiny_model(), {SHARDS[0]: etag, SHARDS[1]: "1" * 32}, headers)
+    assert SHARDS[1] in machine.refusal(MODEL_NAME=f"s3://{BUCKET}/m").message
+    shutil.rmtree(machine.volume)
+    hub.requests.clear()
+    serve_bucket(hub, tiny_model(), {SHARDS[0]: etag}, headers)
+    for _ in range(2):
+        assert read(machine.resolve(MODEL_NAME=f"s3://{BUCKET}/m").flags["model"]) == tiny_model()
+    assert downloads(hub, SHARDS[0]) == 1
+
+
+@pytest.mark.parametrize(
+    ("sizes", "is_told", "is_damaged", "is_refused"),
+    [
+        ([2000, 2000, 1000], True, False, False),
+        ([2000, 2000, 1000], True, True, True),
+        ([2000, 1500, 1500], True, False, False),
+        ([1700, 1700, 1600], False, False, False),
+    ],
+)
+def test_an_upload_in_parts_is_refused_only_if_its_parts_are_known(
+    machine, hub, monkeypatch, sizes, is_told, is_damaged, is_refused
+):
+    monkeypatch.setattr(etags, "_USUAL_PART_SIZES", [2000])
+    content = bytes(range(250)) * 20
+    stored = {"a.bin": content[::-1] if is_damaged else content}
+    serve_bucket(hub, stored, {"a.bin": md5_of_parts(content, sizes)}, (), is_told and sizes)
+    source = source_of("m")
+    transfer = Transfer(source, "m", "", Access())
+    with pytest.raises(WorkerError, match="damaged") if is_refused else contextlib.nullcontext():
+        transfer.run([*source.list("main").files.values()], FolderDestination(machine.root / "m"))
+    assert (machine.root / "m/a.bin").exists() != is_refused
+
+
+def test_a_part_size_that_fits_one_object_convicts_another(machine, hub, monkeypatch):
+    monkeypatch.setattr(etags, "_USUAL_PART_SIZES", [2000])
+    content = bytes(range(250)) * 20
+    etag = md5_of_parts(content, [2000, 2000, 1000])
+    serve_bucket(hub, {"a.bin": content, "b.bin": content[::-1]}, {"a.bin": etag, "b.bin": etag})
+    source = source_of("m")
+    transfer = Transfer(source, "m", "", Access(threads=1))
+    with pytest.raises(WorkerError, match=r"b\.bin .* is damaged"):
+        transfer.run([*source.list("main").files.values()], FolderDestination(machine.root / "m"))
+
+
+def test_a_directory_buckets_etags_are_no_checksums():
+    file = RemoteFile("config.json", 2, f'"{"0" * 32}"', "etag")
+    assert etags.Etags(Bucket("s3", "models--use1-az4--x-s3", ""), dict).checksum(file) is None
+
+
+@pytest.mark.parametrize("shard_size", [4096, 9 * 2**20])
+def test_a_cached_object_whose_bytes_changed_is_fetched_again(machine, s3, shard_size):
+    files = tiny_model(shard_size=shard_size)
+    local = write(machine.root / "up", files)
+    s3.upload(f"rotting-{shard_size}", {name: local / name for name in files})
+    uri = f"s3://{BUCKET}/rotting-{shard_size}"
+    zero_some(machine.resolve(MODEL_NAME=uri).weight_files[0])
+    assert read(machine.resolve(MODEL_NAME=uri).flags["model"]) == files
+    assert main(["fetch", uri, "--local-dir", str(machine.root), "--model-name", "m"]) == 0
+    assert machine.resolve(MODEL_NAME=machine.root / "m").weight_files
+    zero_some(machine.root / "m" / SHARDS[1])
+    assert SHARDS[1] in machine.refusal(MODEL_NAME=machine.root / "m").message
 
 
 def test_an_object_replaced_during_the_fetch_is_noticed(machine, s3):

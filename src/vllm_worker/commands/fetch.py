@@ -80,7 +80,6 @@ def _fill_cache(model: str | None, *, bake: bool) -> None:
     from vllm_worker.facts import facts_with_or_without_vllm
     from vllm_worker.settings import Settings, load_settings
     from vllm_worker.startup.model_files import fetch_models, open_store, places_for
-    from vllm_worker.startup.model_plans import plan_models
 
     facts = facts_with_or_without_vllm()
     settings = load_settings(
@@ -98,10 +97,10 @@ def _fill_cache(model: str | None, *, bake: bool) -> None:
             Blame.DEPLOYMENT,
         )
     store = open_store(settings, places)
-    planned = plan_models(store, settings, facts)
-    if not any(item.wanted.key == "model" for item in planned):
+    fetched = fetch_models(store, settings, facts)
+    if "model" not in fetched:
         logger.warning("Not fetching %s: vLLM reads it from there itself.", settings.model)
-    for prepared in fetch_models(store, planned).values():
+    for prepared in fetched.values():
         if not bake:
             # Under Ray, the other nodes run no worker that would make the engine's folder.
             store.present(prepared)

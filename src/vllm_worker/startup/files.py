@@ -3,20 +3,22 @@
 import contextlib
 import functools
 import logging
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, replace
 
 from vllm_worker.engine.device import Device
 from vllm_worker.engine.prepare import BAKED_CACHE
+from vllm_worker.errors import WorkerError
 from vllm_worker.facts import Facts
 from vllm_worker.flag_names import FlagName
 from vllm_worker.processes import process_mark
 from vllm_worker.settings import Settings
 from vllm_worker.startup.cache import StartupCache
 from vllm_worker.startup.child import Child, Report
-from vllm_worker.startup.model_files import Models, resolve_models
+from vllm_worker.startup.model_files import Models, gather_models, resolve_models
 from vllm_worker.startup.pace import PaceWarning
 from vllm_worker.startup.read_ahead import read_ahead, spare_memory
+from vllm_worker.store.audit import Audit
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +29,7 @@ class Files:
     cache_state: str
     cache_listing: frozenset[str]
     is_whole: bool  # false while the weights are arriving
+    is_audited: bool  # false until the files that were on disk have been hashed
 
 
 class FilePreparation:
@@ -35,6 +38,7 @@ class FilePreparation:
     ) -> None:
         """With `early`, the files count as ready before the weights have come."""
         self._files: Files | None = None
+        self._fault: WorkerError | None = None
         pace = PaceWarning(settings)
         prepare = functools.partial(_prepare, settings, facts, device, cache, pace, early)
         self._child = Child("prepares the model's files", prepare)
@@ -42,18 +46,39 @@ class FilePreparation:
 
     def wait_until_sound(self) -> None:
         """Raises any fault that can be known without a long download."""
-        self._files = self._child.receive()
+        self._receive()
 
-    def latest(self, *, whole: bool = False) -> Files:
-        """Waits until the engine can start, or with `whole` for every file. Raises any fault."""
-        files = self._files
-        while files is None or not (files.is_whole or not (whole or self._child.has_news())):
-            files = self._child.receive() or files
-        self._files = files
-        return files
+    def latest(self) -> Files:
+        """Waits until the engine can start. Raises any fault that is known by then."""
+        while self._files is None or (not self._files.is_audited and self._has_news()):
+            self._receive()
+        return self._files
+
+    def audited(self) -> Files:
+        """Waits until every file has come and has its right hash. Raises any fault."""
+        while self._files is None or not self._files.is_audited:
+            self._receive()
+        return self._files
+
+    def raise_any_fault(self) -> None:
+        """For an engine that failed, which changed bytes can cause. It waits for no download."""
+        if self.latest().is_whole:
+            self.audited()
 
     def stop(self) -> None:
         self._child.stop()
+
+    def _has_news(self) -> bool:
+        return self._fault is not None or self._child.has_news()
+
+    def _receive(self) -> None:
+        if self._fault:  # the child tells it only once
+            raise self._fault
+        try:
+            self._files = self._child.receive() or self._files
+        except WorkerError as error:
+            self._fault = error
+            raise
 
 
 def _prepare(
@@ -65,31 +90,56 @@ def _prepare(
     early: bool,
     report: Report,
 ) -> None:
-    def ready(models: Models, is_whole: bool) -> tuple[str, frozenset[str]]:
+    def ready(models: Models, *, is_whole: bool, is_audited: bool = False) -> Files:
         state = cache.restore(models.identity)
         logger.info("start-up cache: %s", state)
         with contextlib.suppress(OSError):  # it only saves time
             cache.seed(BAKED_CACHE)
-        report(Files(models, state, listing := cache.listing(), is_whole))
-        return state, listing
+        files = Files(models, state, cache.listing(), is_whole, is_audited)
+        report(files)
+        return files
 
-    with ThreadPoolExecutor(1) as side:
-        restoring: list[Future[tuple[str, frozenset[str]]]] = []
+    def sound() -> None:
+        report(None)
+
+    if settings.flags.get(FlagName.NNODES, 1) > 1:
+        # Nodes cannot start again one by one, so each has its verdict before they meet.
+        # Nor is anything read ahead, as each loads only its own part of the weights.
         models = resolve_models(
+            settings, facts, sound, gpus=device.gpus, on_pace=pace, on_hashing=sound
+        )
+        ready(models, is_whole=True, is_audited=True)
+        return
+
+    side = ThreadPoolExecutor(2)
+    restoring: list[Future[Files]] = []
+
+    def on_arriving(models: Models) -> None:
+        restoring.append(side.submit(ready, models, is_whole=False))
+
+    try:
+        models, prepared = gather_models(
             settings,
             facts,
-            lambda: report(None),
+            sound,
             gpus=device.gpus,
             on_pace=pace,
-            on_arriving=(lambda m: restoring.append(side.submit(ready, m, False)))
-            if early
-            else None,
+            on_arriving=on_arriving if early else None,
         )
-        if restoring:
-            report(Files(models, *restoring[0].result(), is_whole=True))
-            return
-        report(None)
-        # Each of several nodes loads only its own part of the weights.
-        budget = 0 if settings.flags.get(FlagName.NNODES, 1) > 1 else spare_memory()
-        side.submit(read_ahead, models.weight_files, budget)
-        ready(models, is_whole=True)
+    finally:
+        wait(restoring)  # two threads must not write to the pipe at once
+    sound()
+    audit, memory = Audit(prepared), spare_memory()
+    hashing = side.submit(audit.run, memory)
+    if restoring:
+        files = replace(restoring[0].result(), models=models, is_whole=True)
+        report(files)
+    else:
+        # Hashing is the read-ahead of the files that it reads.
+        unread = audit.unread
+        others = [file for file in models.weight_files if file.resolve() not in unread]
+        side.submit(read_ahead, others, memory - sum(unread.values()))
+        files = ready(models, is_whole=True)
+    hashing.result()
+    report(replace(files, is_audited=True))
+    side.shutdown()

@@ -31,6 +31,7 @@ from vllm_worker.store import (
     parse_reference,
 )
 from vllm_worker.store.arrival import EarlyView
+from vllm_worker.store.audit import Audit, mending
 from vllm_worker.store.download.opening import open_source
 from vllm_worker.store.plan import Prepared
 from vllm_worker.store.reference import COMMIT
@@ -83,8 +84,14 @@ def open_store(
     )
 
 
-def fetch_models(store: Store, planned: list[Planned]) -> dict[str, Prepared]:
-    return {key: store.complete(ready) for key, ready in _prepare_all(store, planned).items()}
+def fetch_models(store: Store, settings: Settings, facts: Facts) -> dict[str, Prepared]:
+    def attempt() -> dict[str, Prepared]:
+        prepared = _prepare_all(store, plan_models(store, settings, facts))
+        whole = {key: store.complete(ready) for key, ready in prepared.items()}
+        Audit(whole.values()).run()
+        return whole
+
+    return mending(attempt)
 
 
 def _prepare_all(store: Store, planned: list[Planned]) -> dict[str, Prepared]:
@@ -112,9 +119,29 @@ def resolve_models(
     *,
     gpus: Sequence[Gpu] = (),
     on_pace: Callable[[float], None] = lambda _: None,
-    on_arriving: Callable[[Models], None] | None = None,
+    on_hashing: Callable[[], None] = lambda: None,
 ) -> Models:
-    """Blocks until all is on disk.
+    """Blocks until all is on disk, and every file whose hash is known has that hash."""
+
+    def attempt() -> Models:
+        models, prepared = gather_models(settings, facts, on_download, gpus=gpus, on_pace=on_pace)
+        on_hashing()
+        Audit(prepared).run()
+        return models
+
+    return mending(attempt)
+
+
+def gather_models(
+    settings: Settings,
+    facts: Facts,
+    on_download: Callable[[], None],
+    *,
+    gpus: Sequence[Gpu],
+    on_pace: Callable[[float], None],
+    on_arriving: Callable[[Models], None] | None = None,
+) -> tuple[Models, list[Prepared]]:
+    """Blocks until all is on disk. Weights that were there already are yet to be audited.
 
     `on_download` is called once, before any bulk download. `on_arriving` is called when only the
     model's own weights are to come, if the engine can start without them.
@@ -124,15 +151,17 @@ def resolve_models(
     check_it_can_run(settings, facts, {key: item.plan for key, item in prepared.items()}, gpus)
     if any(item.plan.missing for item in prepared.values()):
         on_download()
-    resolved = {k: store.present(store.complete(p)) for k, p in prepared.items() if k != "model"}
+    whole = {key: store.complete(item) for key, item in prepared.items() if key != "model"}
+    resolved = {key: store.present(item) for key, item in whole.items()}
     if "model" not in prepared:
-        return _models(settings, facts, resolved)
+        return _models(settings, facts, resolved), list(whole.values())
 
     def with_model(model: Resolved) -> Models:
         return _models(settings, facts, {"model": model, **resolved})
 
     early = EarlyView(store, lambda model: on_arriving(with_model(model))) if on_arriving else None
-    return with_model(store.present(store.complete(prepared["model"], early)))
+    model = store.complete(prepared["model"], early)
+    return with_model(store.present(model)), [model, *whole.values()]
 
 
 def _models(settings: Settings, facts: Facts, resolved: dict[str, Resolved]) -> Models:

@@ -10,6 +10,7 @@ from vllm_worker.engine.memory import SAVINGS, TooManySequences, next_savings
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.flag_names import FlagName
 from vllm_worker.startup.cache import StartupCache
+from vllm_worker.store.audit import MENDING_ROUNDS, ChangedFiles
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +51,7 @@ class Recovery:
         self._savings: dict[str, Any] | None = None
         self._launch: Launch | None = None
         self._has_launched = False
+        self._mendings = 0
         self._refused: tuple[dict[str, Any], str, WorkerError] | None = None
 
     def flags_for(self, launch: Launch) -> dict[str, Any]:
@@ -67,8 +69,8 @@ class Recovery:
         self._launch = launch
         return flags
 
-    def check_download(self, check: Callable[[], object]) -> None:
-        """A download's fault is what the engine's came from, and says nothing of its flags."""
+    def check_files(self, check: Callable[[], object]) -> None:
+        """A fault of the files is what the engine's came from, and says nothing of its flags."""
         launch, self._launch = self._launch, None
         check()
         self._launch = launch
@@ -85,6 +87,10 @@ class Recovery:
         same flags, and can only start again together.
         """
         launch, self._launch = self._launch, None
+        if isinstance(error, ChangedFiles) and self._mendings < MENDING_ROUNDS:
+            self._mendings += 1
+            logger.warning("%s Starting again with a sound copy, if one can be had.", error.message)
+            return 0
         if launch and launch.is_early and error.code not in _NO_SHORTCUTS_FAULT:
             logger.warning("starting again once the weights are whole, in case that was the cause")
             self.may_start_early = False

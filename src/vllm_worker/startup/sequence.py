@@ -117,9 +117,10 @@ class Sequence:
             expect_weights(view, preparation.downloader)
             with cluster.watching_nodes(engine.processes):
                 await engine.start(argv, phases.done, on_launch)
-            files = preparation.latest(whole=True)
+            files = preparation.audited()
+            phases.done("hash")
         except WorkerError:
-            self._recovery.check_download(preparation.latest)
+            self._recovery.check_files(preparation.raise_any_fault)
             raise
         self._recovery.note_success()
         preparation.stop()

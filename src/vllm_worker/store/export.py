@@ -67,13 +67,20 @@ def export_model(
 def _adopt_existing(
     source: Source, files: list[RemoteFile], destination: FolderDestination
 ) -> None:
-    """Files that another tool put there are kept if their checksums are right."""
+    """Files that are there, ours or another tool's, are kept if their checksums are right."""
 
     def adopt(file: RemoteFile) -> None:
         path = destination.root / file.name
-        unproven = not destination.holds(file) and not find_damage(file.name, path, file.size)
-        if unproven and matches(source, file, path):
+        if find_damage(file.name, path, file.size):
+            return
+        if destination.holds(file) and destination.is_verified(file):
+            return
+        is_same = matches(source, file, path)
+        if is_same and (checksum := source.checksum(file)):
             destination.record(file)
+            destination.mark_verified(file, checksum)
+        elif is_same is False:
+            destination.forget(file)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(adopt, files))

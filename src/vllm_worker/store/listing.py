@@ -5,8 +5,10 @@ import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from vllm_worker.disk import write_atomically
+from vllm_worker.store.checksum import Checksum, hub_checksum
 
 _FORMAT_VERSION = 1
 
@@ -36,6 +38,13 @@ class RemoteFile:
             return self.digest
         return hashlib.sha256(f"{self.name}\0{self.size}\0{self.digest}".encode()).hexdigest()
 
+    @property
+    def checksum(self) -> Checksum | None:
+        """None for an ETag: only its bucket can say whether that is a hash."""
+        if self.algorithm == "etag":
+            return None
+        return hub_checksum(self.digest, is_git=self.algorithm == "git")
+
 
 @dataclass(frozen=True)
 class Listing:
@@ -44,19 +53,31 @@ class Listing:
 
 
 def save_listing(repo_dir: Path, listing: Listing) -> None:
-    files = {name: {"size": file.size} for name, file in listing.files.items()}
+    files = {
+        name: {"size": file.size, "digest": file.digest, "algorithm": file.algorithm}
+        for name, file in listing.files.items()
+    }
     record = json.dumps({"format_version": _FORMAT_VERSION, "files": files})
     write_atomically(repo_dir / ".vllm-worker" / f"{listing.commit}.json", record)
 
 
-def recorded_sizes(repo_dir: Path, commit: str) -> dict[str, int] | None:
-    """Every file of the commit with its size, from our record or huggingface_hub's own."""
+def recorded_listings(repo_dir: Path, commit: str) -> list[Listing]:
+    """From our record and huggingface_hub's own. Our earlier releases recorded no digests."""
+    listings = []
     for folder in (".vllm-worker", "trees"):
         try:
             record = json.loads((repo_dir / folder / f"{commit}.json").read_bytes())
             if record["format_version"] == _FORMAT_VERSION:
-                files = record["files"].items()
-                return {name: int(f.get("lfs_size") or f["size"]) for name, f in files}
+                files = {name: _recorded(name, entry) for name, entry in record["files"].items()}
+                listings.append(Listing(commit, files))
         except (OSError, ValueError, LookupError, TypeError, AttributeError):
             continue
-    return None
+    return listings
+
+
+def _recorded(name: str, entry: dict[str, Any]) -> RemoteFile:
+    size = int(entry.get("lfs_size") or entry["size"])
+    if entry.get("lfs_sha256"):
+        return RemoteFile(name, size, str(entry["lfs_sha256"]), "sha256")
+    digest = entry.get("digest") or entry.get("blob_id") or ""
+    return RemoteFile(name, size, str(digest), str(entry.get("algorithm", "git")))

@@ -17,16 +17,19 @@ from vllm_worker.store.download.retries import retrying
 from vllm_worker.store.download.selection import follow_index, only_gguf, select_files
 from vllm_worker.store.download.source import Access, Source, matches
 from vllm_worker.store.listing import Listing, RemoteFile
-from vllm_worker.store.needs import Needs
+from vllm_worker.store.needs import Fault, Needs
 from vllm_worker.store.plan import Plan
 from vllm_worker.store.reference import COMMIT, Folder, Reference, Remote, gguf_refusal
 from vllm_worker.store.verify.check import check_files
 from vllm_worker.store.verify.fileset import Copy, FileSet, scan
+from vllm_worker.store.verify.hashes import CHANGED, Hashes
+from vllm_worker.store.verify.markers import Markers
 from vllm_worker.store.verify.origin import check_same_weights
 from vllm_worker.store.verify.weights import is_weight
 from vllm_worker.text import parse_loose_json
 
 _LARGEST_CONFIG_BYTES = 2**25
+_MAIN_WEIGHTS = (".safetensors", ".bin")
 
 
 def plan_from_disk(
@@ -38,7 +41,7 @@ def plan_from_disk(
         remote = origin or reference.snapshot_of
     else:
         remote = reference
-    files = FileSet([folder] if folder else [])
+    files = FileSet([folder] if folder else [], hashes=Hashes(Markers(places.local_dir)))
     found = check_files(files, needs, reference.name)
     plan = Plan(
         reference=reference,
@@ -87,21 +90,39 @@ def with_promises(plan: Plan) -> Plan:
     if not plan.missing:
         return plan
     promised = [file.name for file in plan.missing]
-    files = FileSet(plan.files.copies, sizes=plan.files.sizes, promised=promised)
+    files = FileSet(
+        plan.files.copies, sizes=plan.files.sizes, promised=promised, hashes=plan.files.hashes
+    )
     return replace(plan, findings=check_files(files, plan.needs, plan.reference.name))
 
 
 def _at_commit(plan: Plan, cached: CachedRepo, commit: str, expected: Collection[str] = ()) -> Plan:
-    copies, sizes = cached.copies(commit, expected), cached.sizes(commit)
-    if plan.listing:
-        sizes = {name: file.size for name, file in plan.listing.files.items()}
+    copies = cached.copies(commit, expected)
+    listed = plan.listing.files if plan.listing else cached.recorded_files(commit)
+    sizes = {name: file.size for name, file in listed.items()} if listed or plan.listing else None
+    hashes = replace(plan.files.hashes, listed={n: f for n, f in listed.items() if f.digest})
     if not plan.wants_weights:
         # The origin's weights must not displace, or be loaded along with, the folder's own.
         copies = [replace(c, names=frozenset(filter(_not_weights, c.names))) for c in copies]
     own = [plan.folder] if plan.folder else []
-    files = FileSet([*own, *copies], sizes=sizes, absent=cached.absent(commit))
+    files = FileSet([*own, *copies], sizes=sizes, absent=cached.absent(commit), hashes=hashes)
     findings = check_files(files, plan.needs, plan.reference.name)
-    return replace(plan, commit=commit, files=files, findings=findings)
+    plan = replace(plan, commit=commit, files=files, findings=findings)
+    # The check asks for no file that only the model's own code opens.
+    for name in sorted(needed_names(plan) - findings.used):
+        if files.problem(name) == CHANGED:
+            findings.faults.append(Fault(name, CHANGED, fallback="Starting without it."))
+    return plan
+
+
+def needed_names(plan: Plan) -> set[str]:
+    """The files on disk that the engine may read: those that a download would have brought."""
+    sizes, findings = plan.files.sizes or {}, plan.findings
+    on_disk = {name: RemoteFile(name, sizes.get(name, 0), "", "") for name in plan.files.names}
+    chosen = select_files(Listing("", on_disk), plan.needs, prefer=[findings.weight_format])
+    # Which of the weights at the top make the model, the check knows better.
+    extras = {f.name for f in chosen if "/" in f.name or not f.name.endswith(_MAIN_WEIGHTS)}
+    return (findings.used | extras) - findings.hidden
 
 
 def _choose_cached(plan: Plan, cached: CachedRepo) -> Plan:
@@ -145,7 +166,7 @@ def _still_missing(plan: Plan, listing: Listing) -> list[RemoteFile]:
     asked_for = {
         fault.name
         for fault in plan.findings.faults
-        if not is_weight(fault.name) or "/" in fault.name
+        if not is_weight(fault.name) or "/" in fault.name or fault.problem == CHANGED
     }
     names |= asked_for & listing.files.keys()
     return [listing.files[name] for name in sorted(names) if plan.files.problem(name)]
@@ -190,5 +211,7 @@ def with_remote_config(plan: Plan) -> Plan:
         sizes = {
             name: size for name, size in (plan.files.sizes or {}).items() if name != "config.json"
         }
-        files = FileSet([copy, *plan.files.copies], sizes=sizes, promised=coming)
+        files = FileSet(
+            [copy, *plan.files.copies], sizes=sizes, promised=coming, hashes=plan.files.hashes
+        )
         return replace(plan, findings=check_files(files, plan.needs, plan.reference.name))

@@ -9,6 +9,7 @@ from typing import Protocol
 
 from vllm_worker.disk import nearest_existing
 from vllm_worker.errors import WorkerError
+from vllm_worker.store.audit import Audit, mending
 from vllm_worker.store.cache.destination import CacheDestination
 from vllm_worker.store.cache.places import Cache, Places
 from vllm_worker.store.download.selection import is_bulk
@@ -82,7 +83,12 @@ class Store:
         return replace(prepared, plan=plan)
 
     def resolve(self, reference: Reference, needs: Needs, origin: Remote | None = None) -> Resolved:
-        return self.present(self.complete(self.prepare(self.plan(reference, needs, origin))))
+        def attempt() -> Prepared:
+            prepared = self.complete(self.prepare(self.plan(reference, needs, origin)))
+            Audit([prepared]).run()
+            return prepared
+
+        return self.present(mending(attempt))
 
     def present(self, prepared: Prepared, stand_ins: Mapping[str, bytes] = {}) -> Resolved:
         return present(prepared, self.places.local_dir, stand_ins)
@@ -135,7 +141,9 @@ class Store:
         transfer = Transfer(plan.source, subject, plan.listing.commit, self._access, on_landed)
         failures: dict[str, OSError] = {}
         for cache in targets:
-            destination = CacheDestination(cache, plan.remote, plan.listing)
+            destination = CacheDestination(
+                cache, plan.remote, plan.listing, plan.files.hashes.markers
+            )
             try:
                 destination.open()
                 transfer.run(files, destination, self._reserve(cache, fallback=bool(failures)))
@@ -158,7 +166,9 @@ class Store:
         if not plan.remote or not plan.listing or plan.obstacle:
             return
         for cache in self.places.writable_targets():
-            destination = CacheDestination(cache, plan.remote, plan.listing)
+            destination = CacheDestination(
+                cache, plan.remote, plan.listing, plan.files.hashes.markers
+            )
             try:
                 destination.open()
                 if plan.followed:

@@ -1,6 +1,8 @@
 """Where fetched files are put: a Hub cache, or a plain folder."""
 
+import contextlib
 import errno
+import logging
 import os
 from pathlib import Path
 from typing import Protocol
@@ -8,10 +10,15 @@ from typing import Protocol
 from vllm_worker.disk import link_atomically, read_text, remove, write_atomically
 from vllm_worker.store.cache.places import Cache
 from vllm_worker.store.cache.snapshots import repo_dirs
+from vllm_worker.store.checksum import Checksum
 from vllm_worker.store.listing import Listing, RemoteFile, save_listing
 from vllm_worker.store.reference import COMMIT, DEFAULT_REVISION, Remote
 from vllm_worker.store.verify.damage import find_damage
 from vllm_worker.store.verify.fileset import scan
+from vllm_worker.store.verify.hashes import FETCH_RECORDS, Hashes, is_text
+from vllm_worker.store.verify.markers import RECORDS, Markers, known_file, noted_checksum, stamp_of
+
+logger = logging.getLogger(__name__)
 
 _NO_SYMLINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
 
@@ -23,11 +30,13 @@ class Destination(Protocol):
 
     def holds(self, file: RemoteFile) -> bool: ...
     def publish(self, file: RemoteFile, verified: Path) -> None: ...
+    def mark_verified(self, file: RemoteFile, checksum: Checksum) -> None: ...
     def path_of(self, file: RemoteFile) -> Path: ...
 
 
 class CacheDestination:
-    def __init__(self, cache: Cache, remote: Remote, listing: Listing) -> None:
+    def __init__(self, cache: Cache, remote: Remote, listing: Listing, markers: Markers) -> None:
+        self._hashes = Hashes(markers, listing.files)
         name = f"models--{remote.name}"
         existing = repo_dirs(cache, remote)
         existing.sort(key=lambda folder: not (folder / "snapshots" / listing.commit).exists())
@@ -51,7 +60,10 @@ class CacheDestination:
 
     def lacking(self, files: list[RemoteFile]) -> list[RemoteFile]:
         return [
-            file for file in files if find_damage(file.name, self._snapshot / file.name, file.size)
+            file
+            for file in files
+            if find_damage(file.name, self.path_of(file), file.size)
+            or self._hashes.is_changed(file.name, self._hashes.in_cache(self._snapshot, file.name))
         ]
 
     def holds(self, file: RemoteFile) -> bool:
@@ -60,10 +72,12 @@ class CacheDestination:
             return True
         if find_damage(file.name, self.scratch / file.blob, file.size):
             return False
+        self._keep_edit(file)
         self._link(file)
-        return True
+        return not self.lacking([file])
 
     def publish(self, file: RemoteFile, verified: Path) -> None:
+        self._keep_edit(file)
         if _takes_links(verified.parent):
             verified.replace(self.scratch / file.blob)
             self._link(file)
@@ -71,8 +85,24 @@ class CacheDestination:
             self.path_of(file).parent.mkdir(parents=True, exist_ok=True)
             verified.replace(self.path_of(file))
 
+    def mark_verified(self, file: RemoteFile, checksum: Checksum) -> None:
+        known = known_file(self.path_of(file), checksum, self._repo, file.blob)
+        self._hashes.markers.note_fetched(known)
+
     def path_of(self, file: RemoteFile) -> Path:
         return self._snapshot / file.name
+
+    def _keep_edit(self, file: RemoteFile) -> None:
+        """A text that is about to be replaced may be someone's work rather than damage."""
+        path = self.path_of(file)
+        kept = self._repo / RECORDS / "replaced" / self._listing.commit / file.name
+        if not is_text(file.name) or find_damage(file.name, path):
+            return
+        with contextlib.suppress(OSError):
+            content = path.read_bytes()
+            if not kept.exists() or kept.read_bytes() != content:
+                write_atomically(kept, content)
+                logger.warning("%s differs from its source's, and is kept as %s.", path, kept)
 
     def _link(self, file: RemoteFile) -> None:
         blob, pointer = self.scratch / file.blob, self._snapshot / file.name
@@ -99,8 +129,8 @@ class FolderDestination:
 
     def __init__(self, folder: Path) -> None:
         self.root = folder
-        self.scratch = self.leases = folder / ".vllm-worker"
-        self._records = self.scratch / "v1"
+        self.scratch = self.leases = folder / RECORDS
+        self._records = folder / FETCH_RECORDS
 
     def holds(self, file: RemoteFile) -> bool:
         recorded = read_text(self._records / file.name) == file.blob
@@ -117,6 +147,18 @@ class FolderDestination:
 
     def record(self, file: RemoteFile) -> None:
         write_atomically(self._records / file.name, file.blob)
+
+    def forget(self, file: RemoteFile) -> None:
+        remove(self._records / file.name)
+
+    def mark_verified(self, file: RemoteFile, checksum: Checksum) -> None:
+        Markers().note_fetched(known_file(self.path_of(file), checksum, self.root, file.blob))
+
+    def is_verified(self, file: RemoteFile) -> bool:
+        if not (checksum := noted_checksum(self.root, file.blob)):
+            return False
+        known = known_file(self.path_of(file), checksum, self.root, file.blob)
+        return Markers().recall(known, stamp_of(known.path)) is True
 
     def drop_outdated(self, wanted: list[RemoteFile]) -> None:
         """Remove what an earlier run fetched of another revision, so that two are never mixed."""

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from vllm_worker.disk import list_folder, read_text
 from vllm_worker.store.cache.places import Cache, Places
-from vllm_worker.store.listing import recorded_sizes
+from vllm_worker.store.listing import RemoteFile, recorded_listings
 from vllm_worker.store.reference import COMMIT, DEFAULT_REVISION, HubRepo, Remote
 from vllm_worker.store.verify.fileset import Copy, scan
 
@@ -130,10 +130,12 @@ class CachedRepo:
             for commit, folder in shelf.snapshots.items()
         ]
 
-    def sizes(self, commit: str) -> dict[str, int] | None:
+    def recorded_files(self, commit: str) -> dict[str, RemoteFile]:
+        """Every file of the commit, with its digest if any record has that. Empty if unknown."""
         if not COMMIT.fullmatch(commit):
-            return None
-        return next(filter(None, (recorded_sizes(s.folder, commit) for s in self._shelves)), None)
+            return {}
+        found = [each.files for s in self._shelves for each in recorded_listings(s.folder, commit)]
+        return max(found, key=lambda files: any(f.digest for f in files.values()), default={})
 
     def absent(self, commit: str) -> set[str]:
         """Files that huggingface_hub has noted the repo does not have."""

@@ -1,9 +1,7 @@
 """S3 and TOS buckets as a source. Imported only when something must be fetched."""
 
-import functools
 import hashlib
 import logging
-import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -14,9 +12,11 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.store.checksum import Checksum
 from vllm_worker.store.download import retries
 from vllm_worker.store.download.bucket_client import VARIABLES, make_client
-from vllm_worker.store.download.source import CHUNK, Access, BadDownload, Chunks, Hasher
+from vllm_worker.store.download.etags import Etags, bare_etag
+from vllm_worker.store.download.source import CHUNK, Access, BadDownload, Chunks
 from vllm_worker.store.listing import Listing, RemoteFile, is_safe_name
 from vllm_worker.store.reference import Bucket
 
@@ -26,30 +26,7 @@ logger = logging.getLogger(__name__)
 # same page again.
 LISTING_SECONDS = 600.0
 _SAME_PAGE_PAUSE = 2.0
-_MD5_ETAG = re.compile(r"[0-9a-f]{32}(?:-(\d+))?")
 _NO_ETAG = "modified "
-_SMALL = 64 * 2**20
-_USUAL_PART_SIZES = [size * 2**20 for size in (8, 16, 5, 64, 32, 128, 100, 10, 15, 20, 50)]
-
-
-class _MultipartMd5:
-    def __init__(self, part_size: int) -> None:
-        self._part_size, self._room = part_size, 0
-        self._parts: list[Any] = []
-
-    def update(self, data: bytes, /) -> None:
-        rest = memoryview(data)
-        while rest:
-            if not self._room:
-                self._parts.append(_md5())
-                self._room = self._part_size
-            taken, rest = rest[: self._room], rest[self._room :]
-            self._parts[-1].update(taken)
-            self._room -= len(taken)
-
-    def hexdigest(self) -> str:
-        digests = b"".join(part.digest() for part in self._parts)
-        return f"{_md5(digests).hexdigest()}-{len(self._parts)}"
 
 
 class BucketSource:
@@ -57,9 +34,8 @@ class BucketSource:
         self._bucket, self._access = bucket, access
         self._prefix = f"{bucket.prefix}/" if bucket.prefix else ""
         self._client = make_client(bucket.scheme, access)
-        self._part_size = functools.cache(self._find_part_size)
-        self._mismatches: dict[str, str] = {}
-        self._opaque_etags = False
+        self._etags = Etags(bucket, self._head)
+        self._mismatches: dict[RemoteFile, str] = {}
 
     def list(self, revision: str) -> Listing:
         files = retries.retrying(self._list) if self._access.retry_listing else self._list()
@@ -109,6 +85,7 @@ class BucketSource:
             # This keeps the ranges of an object that is replaced meanwhile from being mixed.
             request["IfMatch"] = file.digest
         reply = self._ask(self._client.get_object, **request)
+        self._etags.learn(file, reply)
         with self._translated(), closing(reply["Body"]) as body:
             while chunk := body.read(CHUNK):
                 yield chunk
@@ -116,44 +93,51 @@ class BucketSource:
     def read_at_once(self, file: RemoteFile, commit: str, start: int) -> None:
         return None
 
-    def hasher(self, file: RemoteFile) -> Hasher | None:
-        if self._opaque_etags or not (part_size := self._part_size(file)):
-            return None
-        return _MultipartMd5(part_size) if "-" in file.digest else _md5()
+    def checksum(self, file: RemoteFile) -> Checksum | None:
+        return self._etags.checksum(file)
 
-    def is_digest_of(self, file: RemoteFile, found: str) -> bool:
-        return found == file.digest.strip('"').lower()
+    def is_binding(self, file: RemoteFile) -> bool:
+        return self._etags.is_binding(file)
 
     def vouch(self, file: RemoteFile, commit: str, found: str | None) -> None:
-        if found is None or self.is_digest_of(file, found):
+        if found == bare_etag(file):
+            self._etags.note_match(file)
             return
-        # That an ETag is an MD5 is only a custom. Two equal downloads show that this one is not.
-        if self._mismatches.get(file.name) != found:
-            self._mismatches[file.name] = found
+        if found is None or self._etags.is_no_md5(file):
+            return
+        if self._mismatches.get(file) != found:
+            self._mismatches[file] = found
             raise BadDownload("its checksum is wrong")
-        self._opaque_etags = True
-        logger.warning("The ETags in %s are no MD5 sums; checking sizes only.", self._bucket)
+        # The same bytes twice, so they are the ones that the bucket holds.
+        if self._etags.is_binding(file):
+            raise WorkerError(
+                Code.DOWNLOAD_CORRUPT,
+                f"{file.name} in {self._bucket} is damaged: it came twice with the MD5 {found},"
+                f" and its ETag is {bare_etag(file)}.",
+                "Upload it again. If this store's ETags only look like MD5 sums, copy the model"
+                " to a folder with the store's own tool, and name that folder.",
+                Blame.DEPLOYMENT,
+            )
+        self._etags.stop_guessing()
+        logger.warning(
+            "%s does not tell how %s was split for upload, so only its size is checked.",
+            *(self._bucket, file.name),
+        )
 
     def explain_failure(self, commit: str) -> None:
         """A bucket's own errors say it all."""
 
-    def _find_part_size(self, file: RemoteFile) -> int:
-        """The size of the pieces that the ETag was computed over, or 0 if it cannot be checked."""
-        match = _MD5_ETAG.fullmatch(file.digest.strip('"').lower())
-        if not match or not file.size:
-            return 0
-        count = int(match[1] or 1)
-        if count == 1 and file.size <= _SMALL:
-            return file.size
+    def _head(self, file: RemoteFile, part: int | None) -> dict[str, Any]:
+        request = self._address(file) | ({"PartNumber": part} if part else {})
         try:
-            with self._translated():
-                head = self._client.head_object(**self._address(file), PartNumber=1)
+            reply = self._ask(self._client.head_object, **request)
+            if part and reply.get("PartsCount", 0) > 1 and reply.get("ContentLength") == file.size:
+                # SeaweedFS gives the size of a part only with its bytes, which are left unread.
+                reply = self._ask(self._client.get_object, **request)
+                reply["Body"].close()
         except WorkerError:
-            head = {}  # not every server answers for a single part
-        if str(head.get("ServerSideEncryption")).startswith("aws:kms"):
-            return 0
-        sizes = [head.get("ContentLength") or file.size, *_USUAL_PART_SIZES]
-        return next((size for size in sizes if -(-file.size // size) == count), 0)
+            return {}  # not every server answers for a single part
+        return dict(reply)
 
     def _address(self, file: RemoteFile) -> dict[str, str]:
         return {"Bucket": self._bucket.bucket, "Key": self._prefix + file.name}
@@ -189,7 +173,3 @@ class BucketSource:
         message = f"{self._client.meta.endpoint_url} did not deliver {self._bucket} ({cause})."
         hint = f"Check the network and {VARIABLES[self._bucket.scheme][2]}."
         return WorkerError(Code.BUCKET_UNREACHABLE, message, hint, Blame.HOST)
-
-
-def _md5(data: bytes = b"") -> "hashlib._Hash":
-    return hashlib.md5(data, usedforsecurity=False)

@@ -13,7 +13,6 @@ from vllm_worker.store.download.source import (
     CHUNK,
     BadDownload,
     Chunks,
-    Hasher,
     NeedsOneStream,
     Progress,
     Source,
@@ -32,7 +31,8 @@ class Download:
     ) -> None:
         self._source, self._file, self._commit = source, file, commit
         self._partial, self._progress = partial, progress
-        self._hasher: Hasher | None = source.hasher(file)
+        self.checksum = source.checksum(file)
+        self._hasher = self.checksum.hasher(file.size) if self.checksum else None
         self._hashed = self._recorded = 0
         self._has_failed = False
 

@@ -2,10 +2,8 @@
 
 import contextlib
 import functools
-import hashlib
 import logging
 import posixpath
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +14,7 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.store.checksum import Checksum
 from vllm_worker.store.download.hub_errors import HubErrors
 from vllm_worker.store.download.retries import retrying
 from vllm_worker.store.download.source import (
@@ -23,7 +22,6 @@ from vllm_worker.store.download.source import (
     Access,
     BadDownload,
     Chunks,
-    Hasher,
     NeedsOneStream,
 )
 from vllm_worker.store.download.xet import Xet
@@ -143,16 +141,11 @@ class HubSource:
                 Blame.HOST,
             )
 
-    def hasher(self, file: RemoteFile) -> Hasher | None:
-        if not re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", file.digest):
-            return None
-        hasher = hashlib.sha256() if len(file.digest) == 64 else hashlib.sha1(usedforsecurity=False)
-        if file.algorithm == "git":
-            hasher.update(b"blob %d\0" % file.size)
-        return hasher
+    def checksum(self, file: RemoteFile) -> Checksum | None:
+        return file.checksum
 
-    def is_digest_of(self, file: RemoteFile, found: str) -> bool:
-        return found == file.digest
+    def is_binding(self, file: RemoteFile) -> bool:
+        return True
 
     def vouch(self, file: RemoteFile, commit: str, found: str | None) -> None:
         if found is None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from vllm_worker.environment import is_switched_on
+from vllm_worker.store.checksum import Checksum
 from vllm_worker.store.listing import Listing, RemoteFile
 
 CHUNK = 2**20
@@ -55,11 +56,6 @@ class Progress:
             self.steps += 1
 
 
-class Hasher(Protocol):
-    def update(self, data: bytes, /) -> None: ...
-    def hexdigest(self) -> str: ...
-
-
 class Source(Protocol):
     def list(self, revision: str) -> Listing: ...
 
@@ -72,10 +68,11 @@ class Source(Protocol):
         It just ends where that fails.
         """
 
-    def hasher(self, file: RemoteFile) -> Hasher | None:
-        """None if the listing has no checksum to go by."""
+    def checksum(self, file: RemoteFile) -> Checksum | None:
+        """What the file is likely to have. None if the listing has nothing to go by."""
 
-    def is_digest_of(self, file: RemoteFile, found: str) -> bool: ...
+    def is_binding(self, file: RemoteFile) -> bool:
+        """Whether bytes with another checksum are sure not to be the file."""
 
     def vouch(self, file: RemoteFile, commit: str, found: str | None) -> None:
         """Raises unless a download with this digest, or with none, may be taken for the file."""
@@ -86,9 +83,8 @@ class Source(Protocol):
 
 def matches(source: Source, file: RemoteFile, path: Path) -> bool | None:
     """Whether a file of the right size is this one. None if there is no checksum to tell."""
-    if (hasher := source.hasher(file)) is None:
+    if (checksum := source.checksum(file)) is None:
         return None
-    with path.open("rb", buffering=0) as local:
-        while chunk := local.read(CHUNK):
-            hasher.update(chunk)
-    return source.is_digest_of(file, hasher.hexdigest())
+    if checksum.fits(path):
+        return True
+    return False if source.is_binding(file) else None

@@ -16,6 +16,7 @@ from vllm_worker.disk import format_size, nearest_existing
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.store.cache import lease, partial
 from vllm_worker.store.cache.destination import Destination
+from vllm_worker.store.checksum import Checksum
 from vllm_worker.store.download.download import Download
 from vllm_worker.store.download.selection import is_bulk
 from vllm_worker.store.download.source import Access, BadDownload, Cancelled, Progress, Source
@@ -146,17 +147,21 @@ class Transfer:
             if self._has_landed(file, destination):
                 return
             # Only a checksum can vouch for what an earlier download left.
-            resume = not attempt and is_bulk(file) and source.hasher(file) is not None
+            resume = not attempt and is_bulk(file) and source.checksum(file) is not None
             try:
                 part, keep = partial.Partial(destination.scratch, file, resume=resume), False
             except FileNotFoundError:
                 cause = "it was removed as it began"
                 continue
             try:
-                found = Download(source, file, commit, part, progress).run(connections, queued.set)
+                download = Download(source, file, commit, part, progress)
+                found = download.run(connections, queued.set)
                 source.vouch(file, commit, found)
                 part.close()
-                self._publish(file, part.path, destination)
+                proven = download.checksum
+                if proven and proven.digest != found:
+                    proven = None  # an ETag that turned out to be no hash
+                self._publish(file, part.path, destination, proven)
                 self._on_landed(file, destination.path_of(file))
                 return
             except BadDownload as error:
@@ -167,6 +172,7 @@ class Transfer:
             except (WorkerError, Cancelled) as error:
                 keep = is_bulk(file)
                 if isinstance(error, WorkerError):
+                    keep = keep and error.code != Code.DOWNLOAD_CORRUPT
                     source.explain_failure(commit)
                 raise
             finally:
@@ -181,7 +187,9 @@ class Transfer:
                 Blame.HOST,
             )
 
-    def _publish(self, file: RemoteFile, verified: Path, destination: Destination) -> None:
+    def _publish(
+        self, file: RemoteFile, verified: Path, destination: Destination, proven: Checksum | None
+    ) -> None:
         """In turn: where a rename is a copy, a file looks missing while another worker's runs."""
         turn = lease.Lease(destination.leases / f"{file.blob}.lease", file.name)
         try:
@@ -189,6 +197,8 @@ class Transfer:
             # A copy over a whole file would cut it short for its readers.
             if not destination.holds(file):
                 destination.publish(file, verified)
+                if proven:
+                    destination.mark_verified(file, proven)
         finally:
             turn.release()
 

@@ -9,7 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from vllm_worker.store.cache.places import Cache
+from vllm_worker.store.reference import Folder
 from vllm_worker.store.verify.damage import find_damage
+from vllm_worker.store.verify.hashes import CHANGED, Hashes, in_folder
+from vllm_worker.store.verify.markers import KnownFile
 from vllm_worker.text import parse_loose_json
 
 MISSING = "is missing"
@@ -26,6 +29,11 @@ class Copy:
     names: frozenset[str]
     cache: Cache | None = None  # set if damage here may be repaired in place
     pristine: bool = True  # false for a user's folder, whose files may have been edited
+
+    @property
+    def is_download(self) -> bool:
+        """Whether a file that differs from its source's is damage, which a fetch may mend."""
+        return self.pristine or Folder(self.folder).snapshot_of is not None
 
 
 def scan(folder: Path, expected: Iterable[str] = ()) -> frozenset[str]:
@@ -60,7 +68,9 @@ class FileSet:
         sizes: dict[str, int] | None = None,
         absent: Iterable[str] = (),
         promised: Iterable[str] = (),
+        hashes: Hashes | None = None,
     ) -> None:
+        self.hashes = hashes or Hashes()
         self.copies = copies
         self.sizes = sizes  # every file that the source has, where that is known
         self.promised = frozenset(promised)  # about to be downloaded, so taken to be sound
@@ -87,6 +97,12 @@ class FileSet:
 
     def problem(self, name: str) -> str | None:
         return None if name in self.promised else self._locate(name)[1]
+
+    def known(self, copy: Copy, name: str) -> KnownFile | None:
+        """The file with the hash that it should have, if anything on disk gives that."""
+        if copy.pristine:
+            return self.hashes.in_cache(copy.folder, name)
+        return in_folder(copy.folder, name)
 
     def examine(self, names: Sequence[str]) -> None:
         """Check many files at once, because on a network volume each read is a round trip."""
@@ -127,8 +143,15 @@ class FileSet:
         problems = []
         for copy in self.copies:
             if name in copy.names:
-                size = self.sizes.get(name) if self.sizes and copy.pristine else None
-                if not (problem := find_damage(name, copy.folder / name, size)):
+                if not (problem := self._damage(copy, name)):
                     return copy, None
                 problems.append(problem)
         return None, problems[0] if problems else MISSING
+
+    def _damage(self, copy: Copy, name: str) -> str | None:
+        size = self.sizes.get(name) if self.sizes and copy.pristine else None
+        if problem := find_damage(name, copy.folder / name, size):
+            return problem
+        if copy.is_download and self.hashes.is_changed(name, self.known(copy, name)):
+            return CHANGED
+        return None

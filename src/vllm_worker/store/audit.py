@@ -1,0 +1,140 @@
+"""Hashes the files on disk that no marker vouches for. The engine may be loading them meanwhile."""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from vllm_worker.codes import Code
+from vllm_worker.disk import format_size
+from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.store.download.transfer import loading_order
+from vllm_worker.store.needs import Fault, faults_error
+from vllm_worker.store.plan import Plan, Prepared
+from vllm_worker.store.planning import needed_names
+from vllm_worker.store.verify.hashes import CHANGED, FETCH_RECORDS, HUB_RECORDS
+from vllm_worker.store.verify.markers import KnownFile, Stamp, stamp_of
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+MENDING_ROUNDS = 3  # each finds out about one more copy of a file
+_STREAMS = 8
+
+
+class ChangedFiles(WorkerError):
+    """What was built on these files must go. The next plan takes them for damaged."""
+
+
+@dataclass(frozen=True)
+class _Entry:
+    plan: Plan
+    name: str
+    file: KnownFile
+    stamp: Stamp
+    is_sound: bool | None  # as far as markers tell
+
+
+class Audit:
+    def __init__(self, prepared: Iterable[Prepared]) -> None:
+        """Make it before the engine opens a file, so that one replaced after that is noticed."""
+        plans = [plan for each in prepared for plan in (each.plan, *each.code.values())]
+        wanted = [(p, name) for p in plans for name in sorted(needed_names(p), key=loading_order)]
+        with ThreadPoolExecutor(_STREAMS) as pool:
+            entries = list(filter(None, pool.map(lambda pair: _look_up(*pair), wanted)))
+        _refuse([entry for entry in entries if entry.is_sound is False])
+        self._pending = [entry for entry in entries if entry.is_sound is None]
+
+    @property
+    def unread(self) -> dict[Path, int]:
+        """The files that `run` reads, with their sizes."""
+        return {entry.file.path: entry.stamp.size for entry in self._pending}
+
+    def run(self, memory: int | None = None) -> None:
+        """Reads in the engine's order, and no more files at once than `memory` bytes can cache."""
+        if not self._pending:
+            return
+        started, sizes = time.monotonic(), self.unread.values()
+        at_once = min(_STREAMS, os.cpu_count() or 1)
+        if memory is not None and sum(sizes) > memory:
+            at_once = max(1, min(at_once, memory // max(1, *sizes)))
+        readers = max(2, _STREAMS // at_once)
+        with ThreadPoolExecutor(at_once) as pool:
+            verdicts = list(pool.map(lambda entry: _judge(entry, readers), self._pending))
+        seconds = time.monotonic() - started
+        logger.info(
+            "hashed %d file(s), %s, in %.1f s", len(sizes), format_size(sum(sizes)), seconds
+        )
+        judged = list(zip(self._pending, verdicts, strict=True))
+        _refuse([entry for entry, is_sound in judged if is_sound is False])
+        if replaced := [entry for entry, is_sound in judged if is_sound is None]:
+            raise _changed(replaced, "was replaced, or could not be read, while it was hashed")
+
+
+def mending(attempt: Callable[[], T]) -> T:
+    """`attempt` plans, fetches and audits. When it runs again, it fetches what had changed."""
+    for _ in range(MENDING_ROUNDS):
+        try:
+            return attempt()
+        except ChangedFiles as error:
+            logger.warning("%s", error.message)
+    return attempt()
+
+
+def changed_in_folder(folder: Path, names: Iterable[str]) -> WorkerError:
+    """Never mended from an origin: the owner may have saved a fine-tune over the download."""
+    hint = (
+        "Download it again. If you changed it on purpose, make it a plain file, not a link, and"
+        f" delete {FETCH_RECORDS.parent} and {HUB_RECORDS} in the folder."
+    )
+    faults = [Fault(name, CHANGED) for name in names]
+    return faults_error(f"{folder} cannot be used", faults, hint, Blame.DEPLOYMENT)
+
+
+def _look_up(plan: Plan, name: str) -> _Entry | None:
+    holder = plan.files.holder(name)
+    if not holder or not (file := plan.files.known(holder, name)):
+        return None
+    try:
+        stamp = stamp_of(file.path)
+    except OSError:
+        stamp = Stamp(0, 0, 0)  # reading it will fail
+    return _Entry(plan, name, file, stamp, plan.files.hashes.markers.recall(file, stamp))
+
+
+def _judge(entry: _Entry, readers: int) -> bool | None:
+    """None if the engine may have read other bytes than we did."""
+    file, before = entry.file, entry.stamp
+    try:
+        is_sound = file.checksum.fits(file.path, readers)
+        after = stamp_of(file.path)
+    except OSError as error:
+        logger.warning("Cannot read %s: %s", file.path, error.strerror)
+        return None
+    if (after.size, after.mtime_ns) != (before.size, before.mtime_ns):
+        return None
+    entry.plan.files.hashes.markers.note(file, before, is_sound=is_sound)
+    return is_sound
+
+
+def _refuse(changed: list[_Entry]) -> None:
+    for entry in changed:
+        holder = entry.plan.files.holder(entry.name)
+        if holder and not holder.is_download:
+            names = [other.name for other in changed if other.plan is entry.plan]
+            raise changed_in_folder(holder.folder, names)
+    if changed:
+        raise _changed(changed, CHANGED)
+
+
+def _changed(entries: list[_Entry], problem: str) -> ChangedFiles:
+    first = entries[0]
+    message = f"{first.plan.files.path(first.name)} {problem}."
+    if len(entries) > 1:
+        message += f" The same goes for {len(entries) - 1} more."
+    hint = "Check the disk, and that nothing else writes to the file."
+    return ChangedFiles(Code.MODEL_INCOMPLETE, message, hint, Blame.HOST)
