@@ -67,11 +67,14 @@ class Handling:
         with user_code.failing_the_job(job.get("id")):
             value = await running.guarded(user_code.call(self.handler, job))
             if (stream := user_code.as_stream(value)) is None:
-                yield _result_of(user_code.checked(value), running)
+                yield _result_of(user_code.as_json(value), running)
                 return
             async with contextlib.aclosing(stream):
                 while (output := await running.guarded(anext(stream, _DONE))) is not _DONE:
-                    user_code.checked(output)
+                    relays = output is running.last_output
+                    output = user_code.as_json(output)
+                    if relays:
+                        running.last_output = output
                     if isinstance(output, dict) and output.get("error"):
                         yield _result_of({"error": output["error"]}, running)
                         return

@@ -96,14 +96,20 @@ def failed_at_start(what: str, error: BaseException) -> WorkerError:
     return WorkerError(Code.HANDLER_FAILED, message, hint, Blame.DEPLOYMENT)
 
 
-def checked(output: Any) -> Any:
+def as_json(output: Any) -> Any:
+    """A copy in plain types, which is safe from what the handler does to its own value later."""
     try:
-        json.dumps(output, allow_nan=False)
+        return json.loads(json.dumps(output, allow_nan=False, default=_as_plain))
     except (TypeError, ValueError, RecursionError) as error:
         message = f"The handler's output is not JSON: {error}."
         hint = "Give only dicts, lists, text, finite numbers, True, False and None."
         raise WorkerError(Code.HANDLER_ERROR, message, hint, Blame.REQUEST) from None
-    return output
+
+
+def _as_plain(value: Any) -> Any:
+    if not hasattr(value, "tolist"):  # which NumPy's and torch's numbers and arrays have
+        raise TypeError(f"it holds a value of type {type(value).__name__}")
+    return value.tolist()
 
 
 def _describe(error: BaseException) -> str:

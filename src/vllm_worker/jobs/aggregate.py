@@ -1,5 +1,6 @@
 """A job's final result: its outputs in the same shape, without the repetition of a stream."""
 
+import json
 from typing import Any
 
 import msgspec
@@ -38,10 +39,17 @@ class _PlainLog:
 
     def add(self, output: Output) -> None:
         self._outputs.append(output)
-        self.size += len(_encode(output))
+        self.size += _size_of(output)
 
     def outputs(self) -> list[Output]:
         return list(self._outputs)
+
+
+def _size_of(output: Output) -> int:
+    try:
+        return len(_encode(output))
+    except UnicodeError:  # a handler cut its text in the middle of a surrogate pair
+        return len(json.dumps(output))
 
 
 class _BatchLog(_PlainLog):
