@@ -6,6 +6,7 @@ import json
 import logging
 import threading
 
+import numpy
 import pytest
 
 import vllm_worker
@@ -156,6 +157,46 @@ async def test_any_other_exception_is_told_to_the_caller_and_its_text_is_not_log
 @pytest.mark.parametrize("output", [{1, 2}, float("nan"), b"bytes"])
 async def test_an_output_that_is_not_json_is_named(output):
     assert "not JSON" in (await failure(lambda job: {"a": output})).message
+
+
+async def result_of(handler):
+    handling = handling_on(scripted_worker(), handler)
+    aggregate = handling.new_aggregate()
+    async for output in handling.run_job({"id": "j", "input": {}}):
+        aggregate.add(output)
+    return aggregate.outputs()
+
+
+async def test_each_yield_is_kept_as_it_was_when_it_was_yielded():
+    def handler(job):
+        progress = {"done": []}
+        for step in range(3):
+            progress["done"].append(step)
+            yield progress
+
+    assert await result_of(handler) == [{"done": [0]}, {"done": [0, 1]}, {"done": [0, 1, 2]}]
+
+
+async def test_numpys_values_and_whatever_else_json_can_spell_reach_the_result():
+    def handler(job):
+        yield from (numpy.float64(0.5), numpy.float32(0.5), numpy.arange(2), numpy.str_("a"))
+        yield {numpy.float64(1): numpy.bool_(True), None: "\ud83d"}
+
+    assert await result_of(handler) == [0.5, 0.5, [0, 1], "a", {"1.0": True, "null": "\ud83d"}]
+    assert "not JSON" in (await failure(lambda job: numpy.float32("nan"))).message
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+async def test_generate_leaves_its_input_as_it_came(wrapped):
+    asked = {"batch": ["a", SHORT], "sampling_params": {"max_new_tokens": 1}, "stream": False}
+    asked = {"input": asked} if wrapped else asked
+    before = json.dumps(asked)
+
+    async def handler(job):
+        return [(await vllm_worker.generate(asked))["usage"]["output"] for _ in range(2)]
+
+    assert await run(handler) == [Result([4, 4])]
+    assert json.dumps(asked) == before
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncGenerator
+from dataclasses import replace
 
 import msgspec
 
@@ -21,6 +22,7 @@ async def run_batch(batch: Batch, worker: Worker, job: RunningJob) -> AsyncGener
         nonlocal sequences
         try:
             request = parse_job(batch.input_of(index), worker.context, stream=False)
+            request = replace(request, warnings=batch.warnings + request.warnings)
             own = request.prompts * request.choices_per_prompt
             worker.context.limits.check("max_job_sequences", sequences + own, "sequences")
             sequences += own

@@ -10,6 +10,7 @@ import pytest
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.facts import load_facts
 from vllm_worker.jobs import JobContext, Presenter, parse_job
+from vllm_worker.jobs.routes import INFERENCE_ROUTES
 
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -17,9 +18,8 @@ DONE = b"data: [DONE]\n\n"
 NATIVE_STREAM = {"messages": HELLO, "stream": True}
 OPENAI_STREAM = {"openai_input": NATIVE_STREAM}
 
-_POST = (CHAT, "/v1/completions", "/v1/responses", "/v1/messages", "/v1/embeddings", "/sleep")
 ROUTES = {
-    **dict.fromkeys((*_POST, "/v1/audio/transcriptions"), frozenset({"POST"})),
+    **dict.fromkeys((*sorted(INFERENCE_ROUTES), "/sleep"), frozenset({"POST"})),
     **dict.fromkeys(("/v1/models", "/metrics", "/health"), frozenset({"GET"})),
     "/v1/responses/{response_id}": frozenset({"GET"}),
     "/v1/responses/{response_id}/cancel": frozenset({"POST"}),

@@ -94,3 +94,18 @@ def test_a_result_fails_at_the_limit_and_not_long_before(output):
     assert caught.value.code == "result_too_large"
     size = len(compact(aggregate([output] * kept)))
     assert 0.95 * limits.MAX_RESULT_BYTES < size <= limits.MAX_RESULT_BYTES
+
+
+def test_a_native_streams_result_has_each_tool_call_whole():
+    def opening(index, name):
+        return {"index": index, "id": name, "type": "function", "function": {"name": name}}
+
+    fragments = [opening(0, "first"), opening(1, "second")]
+    for letter in '{"a": 1}':
+        fragments += [{"index": index, "function": {"arguments": letter}} for index in (0, 1)]
+    events = [chunk("", delta={"tool_calls": [fragment]}) for fragment in fragments]
+    outputs, _ = drain(streaming(NATIVE_STREAM), events)
+    assert aggregate(outputs)[0]["choices"][0]["tool_calls"] == [
+        opening(index, name) | {"function": {"name": name, "arguments": '{"a": 1}'}}
+        for index, name in enumerate(["first", "second"])
+    ]

@@ -93,7 +93,7 @@ def test_usage_counts_each_prompt_once_and_every_choice():
 def test_a_native_stream_drops_no_reasoning_tool_call_or_logprob():
     presenter = streaming(NATIVE_STREAM)
     for text in "ab":
-        delta = {"reasoning": text, "tool_calls": [{"index": 0}]}
+        delta = {"reasoning": text, "tool_calls": [{"index": "ab".index(text)}]}
         presenter.feed(chunk("", delta=delta, logprobs={"content": [{"token": text}]}))
     (choice,) = presenter.take()[0]["choices"]
     assert (choice["reasoning"], len(choice["tool_calls"])) == ("ab", 2)

@@ -36,6 +36,8 @@ NAMES = (
     *("openai_route", "openai_input", "route", "body", "method", "model", "extra_body", "type"),
     *("guided_json", "guided_choice", "guided_decoding", "structured_outputs", "response_format"),
     *("logprobs", "top_logprobs", "best_of", "max_tokens", "stream_options", "schema", "stop"),
+    *("system_prompt", "system", "role", "content", "stop_sequences", "maxNewTokens", "do_sample"),
+    *("json_schema", "grammar", "tools", "user", "seed", "prompt_logprobs"),
 )
 any_text = st.text(st.characters(codec=None, exclude_categories=()), max_size=8)
 words = st.sampled_from([*ROUTES, "true", "1", "1e999", "null", "{}", "[{}]", "GET", "\ud800"])
@@ -51,12 +53,16 @@ jobs = st.one_of(
     fields.map(lambda more: {"prompt": "a"} | more),
     fields.map(lambda more: {"messages": HELLO, "sampling_params": more}),
     st.builds(lambda route, body: {"route": route, "body": body}, words, fields),
+    st.builds(
+        lambda route, more: more | {"route": route, "body": {"messages": HELLO}}, words, fields
+    ),
 )
 
 
 @settings(quick, max_examples=1000)
 @given(jobs)
 def test_any_json_gives_a_sound_request_or_a_refusal(job):
+    before = repr(job)
     try:
         request = parse_job(job, context())
     except WorkerError as error:
@@ -67,6 +73,7 @@ def test_any_json_gives_a_sound_request_or_a_refusal(job):
         assert request.method in ROUTES[request.route]
         assert request.route != "/sleep"
         assert request.method == "GET" or isinstance(json.loads(request.body), dict)
+    assert repr(job) == before
 
 
 @quick

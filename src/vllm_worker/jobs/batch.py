@@ -4,12 +4,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm_worker.jobs import limits
-from vllm_worker.jobs.native import SHAPE_FIELDS
+from vllm_worker.jobs.layers import SHAPE_FIELDS, as_fields, flatten_job
 from vllm_worker.jobs.parse import as_job
 from vllm_worker.jobs.refusals import invalid
 from vllm_worker.jobs.request import JobContext, Json
-from vllm_worker.jobs.values import as_object, as_type
+from vllm_worker.jobs.spellings import is_given, meaning_of
+from vllm_worker.jobs.structured import CONSTRAINT_FIELDS
+from vllm_worker.jobs.values import as_type
 from vllm_worker.jobs.whole_reply import read_usage
+
+_NESTS = ("sampling_params", "extra_body", "openai_input", "body")
 
 
 @dataclass(frozen=True)
@@ -17,13 +21,29 @@ class Batch:
     items: list[Any]
     shared: Json
     stream: bool
+    warnings: tuple[str, ...]  # about the shared fields
 
     def input_of(self, index: int) -> Json:
-        """An item's own fields win over the shared ones, on whichever side they are."""
+        """An item's own fields win over the shared ones, wherever and however spelt."""
         item = self.items[index]
         own = as_job(item if isinstance(item, dict) else {"prompt": item})
-        sampling = as_object("sampling_params", own.get("sampling_params"))
-        return {name: value for name, value in self.shared.items() if name not in sampling} | own
+        taken = _settings_in(own)
+        return {
+            name: value for name, value in self.shared.items() if _setting(name) not in taken
+        } | own
+
+
+def _setting(name: str) -> str:
+    """An output has one constraint, so an item's own replaces a shared one of any kind."""
+    meaning = meaning_of(name)
+    return "structured_outputs" if meaning in CONSTRAINT_FIELDS else meaning
+
+
+def _settings_in(fields: Json) -> set[str]:
+    settings = {_setting(name) for name, value in fields.items() if is_given(value)}
+    for name in fields.keys() & _NESTS:
+        settings |= _settings_in(as_fields(name, fields[name]))
+    return settings
 
 
 def read_batch(job_input: object, context: JobContext, *, stream: bool | None) -> Batch | None:
@@ -37,10 +57,11 @@ def read_batch(job_input: object, context: JobContext, *, stream: bool | None) -
     context.limits.check("max_job_values", limits.check_values(items), "values")
     shared_bytes = len(items) * len(limits.encode_body(job, context.limits))
     context.limits.check("max_job_bytes", shared_bytes, "bytes, if each item has the shared fields")
-    job |= as_object("sampling_params", job.pop("sampling_params", None))
+    warnings: list[str] = []
+    job = flatten_job(job, warnings)
     asked = job.pop("stream", None)
     wants_stream = bool(stream) if asked is None else as_type("stream", asked, {"boolean"})
-    return Batch(items, job, stream is not False and wants_stream)
+    return Batch(items, job, stream is not False and wants_stream, tuple(warnings))
 
 
 def batch_output(results: list[Json]) -> Json:

@@ -9,6 +9,8 @@ from vllm_worker.jobs import engine_errors, sse
 from vllm_worker.jobs.request import JobContext, Json, Request
 
 _COUNTS = ("prompt_tokens", "completion_tokens", "total_tokens")
+# A chat has these beside its choices, where a list of prompts has them in each choice.
+_OF_THE_PROMPT = ("prompt_logprobs", "prompt_token_ids", "prompt_text")
 
 
 class ChatReply:
@@ -77,7 +79,9 @@ class ChatList:
         reply["id"] = self._first["id"]
         if reply.get("usage"):
             self._usage[prompt] = reply["usage"]
+        own = {name: reply.pop(name) for name in _OF_THE_PROMPT if reply.get(name) is not None}
         for choice in reply["choices"]:
+            choice |= own
             choice["index"] += prompt * self._choices_per_prompt
         return reply
 

@@ -3,26 +3,19 @@
 from dataclasses import dataclass
 from typing import Any
 
+from vllm_worker.codes import Code
 from vllm_worker.errors import WorkerError
-from vllm_worker.jobs.leniency import (
-    NATIVE_FIELDS,
-    drop_strangers,
-    drop_unknown_model,
-    field_name,
-    fit_max_tokens,
-    known_names,
-)
+from vllm_worker.jobs.fitting import fit_to_route
+from vllm_worker.jobs.layers import SHAPE_FIELDS, flatten_job
+from vllm_worker.jobs.leniency import drop_unknown_model, fit_max_tokens
 from vllm_worker.jobs.prompt_lists import check_prompt_list
 from vllm_worker.jobs.refusals import invalid, refuse, unknown_field
 from vllm_worker.jobs.request import CHAT, COMPLETIONS, JobContext, Json
-from vllm_worker.jobs.structured import translate_structured_output
-from vllm_worker.jobs.values import as_object, as_type, put, unquote
+from vllm_worker.jobs.spellings import MEANINGS
+from vllm_worker.jobs.system_prompt import take_system_prompt, with_system_prompt
+from vllm_worker.jobs.values import as_type, unquote
 
 DEFAULT_PROMPT_TOKENS = 100
-
-SHAPE_FIELDS = ("prompt", "messages", "openai_route", "openai_input", "route", "body", "method")
-# Old clients still send these. Chunks now size themselves, and a whole reply has both formats.
-OLD_FIELDS = ("max_batch_size", "min_batch_size", "batch_size_growth_factor", "use_openai_format")
 
 
 @dataclass(frozen=True)
@@ -30,71 +23,72 @@ class Native:
     route: str
     body: Json
     warnings: list[str]
-    chats: list[str]  # prompts that each become a chat; `body` then has no messages
+    chats: list[str]  # prompts that each become a chat, after the messages that `body` has
+    was_plain: bool  # only its system prompt made the job a chat
 
 
 def read_native(job: Json, context: JobContext) -> Native:
     warnings: list[str] = []
-    fields = _flatten(job, warnings)
-    route, content = _take_content(fields, context)
-    translate_structured_output(fields, route)
-    _translate_sampling_params(fields, route)
-    drop_strangers(fields, route, context, warnings)
+    fields = flatten_job(job, warnings)
+    system_prompt = take_system_prompt(fields)
+    content = _take_content(fields, context)
+    templated = fields.pop("apply_chat_template", None)
+    if templated is not None:
+        templated = as_type("apply_chat_template", templated, {"boolean"})
+    is_plain = not (templated or _is_conversation(content))
+    if is_plain and system_prompt:
+        _check_can_be_chat(content, templated)
+    route = COMPLETIONS if is_plain and not system_prompt else CHAT
+
+    chats: list[str] = []
+    if isinstance(content, list) and not _is_conversation(content):
+        check_prompt_list(content, text_only=route == CHAT)
+        if route == CHAT:
+            chats, content = content, []
+    if route == COMPLETIONS:
+        fields["prompt"] = content
+    else:
+        messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        fields["messages"] = with_system_prompt(messages, system_prompt)
+
+    _translate_logprobs(fields, route)
     drop_unknown_model(fields, context, warnings)
-    known = context.facts.request_fields[route]
-    fields = {name: as_type(name, value, known[name]) for name, value in fields.items()}
+    fit_to_route(fields, route, context, warnings)
     fit_max_tokens(fields, context, warnings)
-    if route == COMPLETIONS and fields.get("max_tokens") is None:
+    if is_plain and fields.get("max_tokens") is None:
         fields["max_tokens"] = DEFAULT_PROMPT_TOKENS
-    chats = content.pop("chats", [])
-    return Native(route, fields | content, warnings, chats)
+    return Native(route, fields, warnings, chats, was_plain=is_plain and route == CHAT)
 
 
-def _flatten(job: Json, warnings: list[str]) -> Json:
-    """One level, so that a field is honoured on either side of `sampling_params`."""
-    fields = {name: value for name, value in job.items() if value is not None}
-    for name, value in as_object("sampling_params", fields.pop("sampling_params", None)).items():
-        if value is None:
-            continue
-        if name in fields and unquote(fields[name]) != unquote(value):
-            # As in worker-vllm, which reads these few from the top level and the rest from here.
-            outer_wins = name in (*NATIVE_FIELDS, "stream")
-            winner = "at the top level" if outer_wins else 'in "sampling_params"'
-            warnings.append(f"{field_name(name)} is given twice; the one {winner} is used.")
-            if outer_wins:
-                continue
-        fields[name] = value
-    for name, value in as_object("extra_body", fields.pop("extra_body", None)).items():
-        if value is not None:
-            put(fields, name, value)
-    for name in OLD_FIELDS:
-        fields.pop(name, None)
-    return fields
-
-
-def _take_content(fields: Json, context: JobContext) -> tuple[str, Json]:
+def _take_content(fields: Json, context: JobContext) -> Any:
+    """Text, a list of prompts or of token ids, or the messages of a chat."""
     messages, prompt = fields.pop("messages", None), fields.pop("prompt", None)
-    templated = as_type(
-        "apply_chat_template", fields.pop("apply_chat_template", False), {"boolean"}
-    )
     if _is_conversation(quoted := unquote(messages)):
-        return CHAT, {"messages": quoted}
+        return quoted
     # worker-vllm went by the value and not by its key: a list is a chat, and text is a prompt.
     name, content = ("messages", messages) if messages else ("prompt", prompt)
-    if _is_conversation(content):
-        return CHAT, {"messages": content}
     if content is None or content in ("", []):
         raise _nothing_to_run(fields, context)
-    if isinstance(content, str):
-        if templated:
-            return CHAT, {"messages": [{"role": "user", "content": content}]}
-        return COMPLETIONS, {"prompt": content}
-    if name == "prompt" and isinstance(content, list):
-        check_prompt_list(content, text_only=templated)
-        return (CHAT, {"chats": content}) if templated else (COMPLETIONS, {"prompt": content})
+    if isinstance(content, str) or (name == "prompt" and isinstance(content, list)):
+        return content
     raise invalid(
         f'"{name}" is neither text nor a list of messages.',
         'Send "prompt": "text", or "messages": [{"role": "user", "content": "text"}].',
+    )
+
+
+def _check_can_be_chat(prompt: Any, templated: bool | None) -> None:
+    """Only the chat template knows how the model was shown a system prompt."""
+    if templated is False:
+        why, hint = '"apply_chat_template" is false', 'Set "apply_chat_template" to true'
+    elif not isinstance(prompt[0], str):
+        why, hint = "the prompt is not text", "Send text"
+    else:
+        return
+    raise refuse(
+        Code.UNSUPPORTED_FIELD,
+        f"A system prompt needs the chat template, but {why}.",
+        f'{hint}, or put the system prompt in "prompt" yourself.',
     )
 
 
@@ -102,22 +96,14 @@ def _is_conversation(value: Any) -> bool:
     return isinstance(value, list) and len(value) > 0 and all(type(item) is dict for item in value)
 
 
-def _translate_sampling_params(fields: Json, route: str) -> None:
-    """Where vLLM's SamplingParams and its OpenAI requests spell one thing differently."""
-    if "extra_args" in fields:
-        put(fields, "vllm_xargs", fields.pop("extra_args"))
-    if unquote(fields.get("detokenize")) is True:
-        del fields["detokenize"]
-    if "best_of" in fields and unquote(fields["best_of"]) == unquote(fields.get("n", 1)):
-        del fields["best_of"]
+def _translate_logprobs(fields: Json, route: str) -> None:
+    """vLLM's SamplingParams and completions take a count, where a chat takes a switch."""
     logprobs = unquote(fields.get("logprobs"))
     if route == CHAT:
         if type(logprobs) is int:
             fields["logprobs"] = True
             fields.setdefault("top_logprobs", logprobs)
         return
-    if "max_completion_tokens" in fields:
-        put(fields, "max_tokens", fields.pop("max_completion_tokens"))
     if logprobs is True:
         fields["logprobs"] = fields.pop("top_logprobs", 0)
     elif logprobs is False:
@@ -126,7 +112,8 @@ def _translate_sampling_params(fields: Json, route: str) -> None:
 
 def _nothing_to_run(fields: Json, context: JobContext) -> WorkerError:
     shapes = 'Send "prompt", "messages", "batch", "openai_route" with "openai_input", or "route".'
-    known = known_names(CHAT, context) | known_names(COMPLETIONS, context) | {*SHAPE_FIELDS}
+    real = context.facts.request_fields
+    known = {*real[CHAT], *real[COMPLETIONS], *SHAPE_FIELDS, *MEANINGS, "apply_chat_template"}
     for name in fields:
         if name not in known and not name.startswith("guided_"):
             error = unknown_field(name, SHAPE_FIELDS)

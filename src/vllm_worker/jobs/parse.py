@@ -1,28 +1,28 @@
 """Every job shape, and a plain HTTP call, to one Request."""
 
-import logging
 from dataclasses import replace
 
 from vllm_worker.codes import Code
 from vllm_worker.jobs import limits
+from vllm_worker.jobs.fitting import check_streamable, fields_of, fit_to_route
 from vllm_worker.jobs.json_text import read_json
-from vllm_worker.jobs.native import OLD_FIELDS, SHAPE_FIELDS, read_native
+from vllm_worker.jobs.layers import ROUTE_FIELDS, as_fields, flatten_body, flatten_job, overlay
+from vllm_worker.jobs.native import read_native
 from vllm_worker.jobs.prompt_lists import check_prompt_list
 from vllm_worker.jobs.refusals import nearest, refuse, unknown_field
 from vllm_worker.jobs.request import AUDIO, CHAT, COMPLETIONS, RESPONSES, JobContext, Json, Request
 from vllm_worker.jobs.routes import INFERENCE_ROUTES, Target, find_target
-from vllm_worker.jobs.structured import translate_structured_output
-from vllm_worker.jobs.values import as_object, as_type, put, unquote
-
-logger = logging.getLogger(__name__)
+from vllm_worker.jobs.values import as_object, as_type, unquote
 
 _MOST_COMPARED = 100
 
 
 def as_job(job_input: object) -> Json:
-    job = as_object("input", job_input)
+    """A copy, which the caller may change."""
+    job = as_fields("input", job_input)
     if job.keys() == {"input"} and isinstance(job["input"], dict):
-        return job["input"]  # the SDK's clients wrap their argument, and so did the caller
+        # The SDK's clients wrap their argument, and so did the caller.
+        return as_fields("input", job["input"])
     return job
 
 
@@ -50,8 +50,7 @@ def parse_http(method: str, path: str, query: str, body: bytes, context: JobCont
         return replace(_request(target, None, context), body=body)
     fields = read_json(body, context)
     context.limits.check("max_job_values", limits.check_values(fields), "values")
-    fields = _prepared(as_object("body", fields), target, context)
-    return _request(target, fields, context, hide_usage=_ask_for_usage(fields, target.route))
+    return _with_body(target, as_fields("body", fields), {}, context, stream=None)
 
 
 def _native(job: Json, context: JobContext, stream: bool | None) -> Request:
@@ -61,6 +60,7 @@ def _native(job: Json, context: JobContext, stream: bool | None) -> Request:
         body.setdefault("stream", True)
     elif stream is False:
         _unstream(body)
+    check_streamable(body)
     target = find_target(route, "POST", True, context)
     body["model"] = body.get("model") or context.served_model
     hide_usage = False
@@ -74,12 +74,15 @@ def _native(job: Json, context: JobContext, stream: bool | None) -> Request:
         context.limits.check("max_job_bytes", prompts * len(request.body), "bytes, as chats")
         chats = tuple(
             limits.encode_body(
-                body | {"messages": [{"role": "user", "content": text}]}, context.limits
+                body | {"messages": [*body["messages"], {"role": "user", "content": text}]},
+                context.limits,
             )
             for text in native.chats
         )
         request = replace(request, prompts=prompts, chats=chats)
-    return replace(request, native=True, warnings=tuple(native.warnings))
+    return replace(
+        request, native=True, adds_text=native.was_plain, warnings=tuple(native.warnings)
+    )
 
 
 def _routed(
@@ -87,15 +90,38 @@ def _routed(
 ) -> Request:
     address = as_type(route_key, job.get(route_key) or CHAT, {"string"})
     method = as_type("method", job.get("method") or "", {"string"}).strip().upper()
-    body = as_object(body_key, job.get(body_key))
+    body = as_fields(body_key, job.get(body_key))
     target = find_target(address, method or None, bool(body), context)
-    _adopt_misplaced(job, body, target, context)
+    beside = {name: value for name, value in job.items() if name not in ROUTE_FIELDS}
+    if not body:
+        _refuse_misspelt_body(beside, target, context)
     if target.method == "GET":
         return _request(target, None, context)
-    body = _prepared(body, target, context)
+    return _with_body(target, body, beside, context, stream)
+
+
+def _refuse_misspelt_body(beside: Json, target: Target, context: JobContext) -> None:
+    known = fields_of(target.route, context)
+    for name in list(beside)[:_MOST_COMPARED]:
+        if name not in known and nearest(name, ROUTE_FIELDS, cutoff=0.8):
+            raise unknown_field(name, ROUTE_FIELDS)
+
+
+def _with_body(
+    target: Target, body: Json, beside: Json, context: JobContext, stream: bool | None
+) -> Request:
+    """What was put beside the body counts as part of it, unless the body says otherwise."""
+    route = target.route
+    warnings: list[str] = []
+    if route in INFERENCE_ROUTES:
+        body = _prepared(body, beside, route, context, warnings)
+    else:  # the owner opened it, and it may have a "sampling_params" of its own
+        body = overlay(beside, body, "in the body", warnings)
     if stream is False:
         _unstream(body)
-    return _request(target, body, context, hide_usage=_ask_for_usage(body, target.route))
+    check_streamable(body)
+    request = _request(target, body, context, hide_usage=_ask_for_usage(body, route))
+    return replace(request, warnings=tuple(warnings))
 
 
 def _unstream(body: Json) -> None:
@@ -103,41 +129,17 @@ def _unstream(body: Json) -> None:
     body.pop("stream_options", None)
 
 
-def _adopt_misplaced(job: Json, body: Json, target: Target, context: JobContext) -> None:
-    """Move into the body what was put beside it."""
-    known = context.facts.request_fields.get(target.route, {})
-    beside = as_object("sampling_params", job.get("sampling_params")) | job
-    strangers = 0
-    for name, value in beside.items():
-        if value is None or name in (*OLD_FIELDS, "sampling_params"):
-            continue
-        if name in known or name.startswith("guided_"):
-            if body.get(name) is None:  # the first shape that matches wins
-                body[name] = value
-        elif name not in SHAPE_FIELDS:
-            if strangers < _MOST_COMPARED and nearest(name, SHAPE_FIELDS, cutoff=0.8):
-                raise unknown_field(name, SHAPE_FIELDS)
-            strangers += 1
-    if strangers:
-        # Not refused: the platform's gateway writes these jobs, and may add fields of its own.
-        logger.warning("Ignored %d unknown field(s) beside a job's route and body.", strangers)
-
-
-def _prepared(body: Json, target: Target, context: JobContext) -> Json:
-    if target.route in INFERENCE_ROUTES:
-        # OpenAI's clients unpack extra_body themselves; JSON written by hand keeps the wrapper.
-        for name, value in as_object("extra_body", body.pop("extra_body", None)).items():
-            put(body, name, value)
-        # vLLM looks into lists and objects before it checks their type, and trips.
-        for name, types in context.facts.request_fields.get(target.route, {}).items():
-            if body.get(name) is not None and types <= {"array", "object", "null"}:
-                body[name] = as_type(name, body[name], types)
-        translate_structured_output(body, target.route)
-        if target.route == COMPLETIONS and isinstance(body.get("prompt"), list):
-            check_prompt_list(body["prompt"])
-        if target.route == RESPONSES and unquote(body.get("background")) is True:
-            _check_background(context)
-        body["model"] = body.get("model") or context.served_model
+def _prepared(
+    body: Json, beside: Json, route: str, context: JobContext, warnings: list[str]
+) -> Json:
+    own = flatten_body(body, warnings)
+    body = overlay(flatten_job(beside, warnings), own, "in the body", warnings)
+    fit_to_route(body, route, context, warnings, kept=own)
+    if route == COMPLETIONS and isinstance(body.get("prompt"), list):
+        check_prompt_list(body["prompt"])
+    if route == RESPONSES and unquote(body.get("background")) is True:
+        _check_background(context)
+    body["model"] = body.get("model") or context.served_model
     return body
 
 

@@ -2,12 +2,14 @@
 
 import difflib
 import json
+import re
 from collections.abc import Iterable
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
 
 _QUOTED_CHARACTERS = 80
+_PLAIN_NAME = re.compile(r"[\w.-]{1,40}", re.ASCII)
 
 
 def refuse(code: str, message: str, hint: str) -> WorkerError:
@@ -23,6 +25,11 @@ def quote(text: str) -> str:
     if len(text) > _QUOTED_CHARACTERS:
         text = text[:_QUOTED_CHARACTERS] + "..."
     return json.dumps(text)
+
+
+def field_name(name: str) -> str:
+    """Warnings are logged, so a key that may be a sentence of the caller's is left out."""
+    return f'"{name}"' if _PLAIN_NAME.fullmatch(name) else "A field"
 
 
 def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:

@@ -8,6 +8,7 @@ from vllm_worker.job_limits import JobLimits
 
 Json = dict[str, Any]
 Output = Json | list[Any] | str | bytes  # bytes only for HTTP
+Fields = Mapping[str, Set[str]]  # of a route: name -> JSON types
 Headers = Sequence[tuple[bytes, bytes]]
 
 CHAT = "/v1/chat/completions"
@@ -25,7 +26,7 @@ class RequestFacts(Protocol):
     def sampling_params(self) -> Set[str]: ...
 
     @property
-    def request_fields(self) -> Mapping[str, Mapping[str, Set[str]]]: ...
+    def request_fields(self) -> Mapping[str, Fields]: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +55,7 @@ class Request:
     body: bytes = field(default=b"", repr=False)
     model: str | None = field(default=None, repr=False)
     native: bool = False
+    adds_text: bool = False  # a plain prompt became a chat, and its sender reads "text"
     prompts: int = 1
     choices_per_prompt: int = 1
     hide_usage: bool = False  # usage was asked for by us, for the log, and not by the caller

@@ -1,7 +1,8 @@
-"""Structured output in its older spellings, which vLLM would accept and not enforce."""
+"""Structured output in spellings that vLLM would accept and not enforce."""
 
 import functools
 import logging
+from typing import Any
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import WorkerError
@@ -21,6 +22,17 @@ _OLD_NAMES = {
     "guided_decoding_backend": "backend",
     "structural_tag": "structural_tag",
 }
+# Those of llama.cpp, SGLang and text-generation-webui. Front ends send them empty when unused.
+_OTHER_NAMES = {
+    "json_schema": "json",
+    "regex": "regex",
+    "grammar": "grammar",
+    "grammar_string": "grammar",
+    "ebnf": "grammar",
+}
+CONSTRAINT_FIELDS = frozenset(
+    {"response_format", "structured_outputs", "guided_decoding", *_OLD_NAMES, *_OTHER_NAMES}
+) - {"guided_whitespace_pattern", "guided_decoding_backend"}
 _CONSTRAINTS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 _CHAT_LIKE = (CHAT, f"{CHAT}/batch", COMPLETIONS)
 _OWN_SPELLING = {RESPONSES: '"text.format"', MESSAGES: '"output_config.format"'}
@@ -42,7 +54,7 @@ def translate_structured_output(body: Json, route: str) -> None:
     if has_format:
         body["response_format"] = _with_schema_in_place(body["response_format"])
         # Clients often ask for JSON mode beside a schema; the schema implies it.
-        if given == ["json"] and body["response_format"] == {"type": "json_object"}:
+        if given == ["json"] and _adds_nothing(body["response_format"], options["json"]):
             del body["response_format"]
         else:
             given.append("response_format")
@@ -62,12 +74,28 @@ def _collect_options(body: Json) -> Json:
     for old, new in _OLD_NAMES.items():
         if (value := body.pop(old, None)) is not None:
             put(options, new, unquote(value) if new == "choice" else value)
+    for other, new in _OTHER_NAMES.items():
+        if (value := body.pop(other, None)) not in (None, "", {}):
+            put(options, new, _bare_schema(value) if new == "json" else value)
     for name in body:
         if name.startswith("guided_") or name == "structured_output":
             raise unknown_field(name, [*_OLD_NAMES, "structured_outputs"])
     if options.pop("backend", None):
         _warn_of_backend()
     return options
+
+
+def _bare_schema(value: Any) -> Any:
+    """OpenAI wraps a schema with its name. Read as a schema itself, that would allow anything."""
+    value = unquote(value)
+    is_wrapped = isinstance(value, dict) and isinstance(value.get("schema"), dict)
+    return value["schema"] if is_wrapped else value
+
+
+def _adds_nothing(response_format: Json, schema: Any) -> bool:
+    if response_format.get("type") not in ("json_object", "json_schema"):
+        return False
+    return _bare_schema(response_format.get("json_schema")) in (None, schema)
 
 
 def _with_schema_in_place(response_format: Json) -> Json:
@@ -82,7 +110,7 @@ def _not_enforced(name: str, route: str) -> WorkerError:
     own = _OWN_SPELLING.get(route)
     return refuse(
         Code.UNSUPPORTED_FIELD,
-        f'{route} does not enforce "{name}" or its older spellings.',
+        f'{route} does not enforce "{name}" or its other spellings.',
         f"Use {own} on this route." if own else f"Use {CHAT} or {COMPLETIONS}.",
     )
 

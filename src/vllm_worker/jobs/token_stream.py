@@ -24,6 +24,8 @@ class _Choice(msgspec.Struct, gc=False):
     finish_reason: str | None = None
     logprobs: Json | None = None
     token_ids: list[int] | None = None
+    prompt_token_ids: list[int] | None = None
+    prompt_text: str | None = None
 
 
 class _Usage(msgspec.Struct, gc=False):
@@ -34,14 +36,18 @@ class _Usage(msgspec.Struct, gc=False):
 class _Chunk(msgspec.Struct, gc=False):
     choices: list[_Choice]
     usage: _Usage | None = None
+    prompt_token_ids: list[int] | None = None  # a chat has these two here, and not in its choice
+    prompt_text: str | None = None
 
 
 _decode = msgspec.json.Decoder(_Chunk).decode
 
 
 def extend(choice: Json, name: str, more: Any) -> None:
-    """Append to a choice's text, list, or table of lists (as logprobs are)."""
-    if isinstance(more, dict):
+    """Append to a choice's text, list, table of lists (as logprobs are), or tool calls."""
+    if name == "tool_calls":
+        _extend_calls(choice.setdefault(name, []), more)
+    elif isinstance(more, dict):
         table = choice.setdefault(name, {})
         for column, values in more.items():
             if values is not None:
@@ -50,6 +56,22 @@ def extend(choice: Json, name: str, more: Any) -> None:
         choice.setdefault(name, []).extend(more)
     else:
         choice[name] = choice.get(name, "") + more
+
+
+def _extend_calls(calls: list[Json], fragments: list[Json]) -> None:
+    """A call's first fragment has its id and name, and each has some more of its arguments."""
+    for fragment in fragments:
+        call = next((c for c in reversed(calls) if c["index"] == fragment.get("index")), None)
+        if call is None:
+            call = {"index": fragment.get("index"), "function": {"arguments": ""}}
+            calls.append(call)
+        function = fragment.get("function") or {}
+        call["function"]["arguments"] += function.get("arguments") or ""
+        if function.get("name"):
+            call["function"]["name"] = function["name"]
+        for name in ("id", "type"):
+            if fragment.get(name):
+                call.setdefault(name, fragment[name])
 
 
 class TokenStream:
@@ -77,7 +99,7 @@ class TokenStream:
             chunk = _decode(event[6:])
             usage = chunk.usage
             for choice in chunk.choices:
-                has_news |= self._add(choice, choices[choice.index])
+                has_news |= self._add(choice, chunk, choices[choice.index])
                 if usage is not None:
                     prompt = choice.index // self._choices_per_prompt
                     self._prompt_tokens[prompt] = usage.prompt_tokens
@@ -94,7 +116,7 @@ class TokenStream:
         # Not "error": the SDK would take that output for the job's end and never stream it.
         return self._output(choices) | {"failure": error.to_dict()}
 
-    def _add(self, choice: _Choice, merged: Json) -> bool:
+    def _add(self, choice: _Choice, chunk: _Chunk, merged: Json) -> bool:
         has_news = False
         text = choice.text
         if (delta := choice.delta) is not None:
@@ -113,6 +135,12 @@ class TokenStream:
             has_news = True
         if choice.token_ids:
             extend(merged, "token_ids", choice.token_ids)
+            has_news = True
+        if prompt_ids := choice.prompt_token_ids or chunk.prompt_token_ids:
+            merged["prompt_token_ids"] = prompt_ids
+            has_news = True
+        if prompt_text := choice.prompt_text or chunk.prompt_text:
+            merged["prompt_text"] = prompt_text
             has_news = True
         if choice.finish_reason:
             merged["finish_reason"] = self._finish_reasons[choice.index] = choice.finish_reason

@@ -33,16 +33,18 @@ def whole_output(body: bytes, content_type: str, request: Request, context: JobC
     if any(choice.get("finish_reason") == "abort" for choice in reply.get("choices", ())):
         raise engine_errors.cut_short()
     if request.native:
-        _add_native_keys(reply)
+        _add_native_keys(reply, request)
     if request.warnings:
         reply["warnings"] = list(request.warnings)
     return reply
 
 
-def _add_native_keys(reply: Json) -> None:
+def _add_native_keys(reply: Json, request: Request) -> None:
     for choice in reply.get("choices", ()):
         text = choice["message"].get("content") if "message" in choice else choice.get("text")
         choice["tokens"] = [text or ""]
+        if request.adds_text:
+            choice["text"] = text or ""
     if usage := read_usage(reply):
         reply["usage"]["input"], reply["usage"]["output"] = usage
 

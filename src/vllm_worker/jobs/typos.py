@@ -1,0 +1,31 @@
+"""Tells a slip of the finger from a field of the caller's own that resembles a real one."""
+
+import difflib
+from collections.abc import Iterable
+
+# Among shorter names, one letter makes another word: "speed", "top_a", "users", "mode".
+_SHORTEST_GUESSED = 6
+_LONGEST_NAME = 40
+
+
+def typo_of(name: str, known: Iterable[str]) -> str | None:
+    if len(name) > _LONGEST_NAME:
+        return None
+    typed = _letters(name)
+    by_letters = {_letters(real): real for real in sorted(known)}
+    swaps = [typed[:at] + typed[at : at + 2][::-1] + typed[at + 2 :] for at in range(len(typed))]
+    for letters in (typed, *swaps):
+        if letters in by_letters:
+            return by_letters[letters]
+    # One with a word more, such as "temperature_last", is another field and no slip.
+    alike = [
+        letters
+        for letters in by_letters
+        if len(letters) >= _SHORTEST_GUESSED and abs(len(letters) - len(typed)) <= 1
+    ]
+    matches = difflib.get_close_matches(typed, alike, 1, 0.85)
+    return by_letters[matches[0]] if matches else None
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower()))
