@@ -59,7 +59,7 @@ class Audit:
         if not self._pending:
             return
         started, sizes = time.monotonic(), self.unread.values()
-        at_once = min(_STREAMS, os.cpu_count() or 1)
+        at_once = min(_STREAMS, os.cpu_count() or 1, len(sizes))
         if memory is not None and sum(sizes) > memory:
             at_once = max(1, min(at_once, memory // max(1, *sizes)))
         readers = max(2, _STREAMS // at_once)
