@@ -91,12 +91,14 @@ class Template:
             return self._writes_any_role
 
         chat = messages.with_known_roles(chat, self._source, writes_any_role)
+        # What writes its prompts in code may take the tools by another way.
+        needs_tools = needs_tools and self._has_tools and bool(self._text)
         shape = hash((messages.shape_of(chat), needs_tools))
         moves = self._moves_instructions.get(shape)
         if moves is None:
             if not may_try:
                 raise NotYetKnown
-            moves = self._try(chat, params, shape, needs_tools=needs_tools and self._has_tools)
+            moves = self._try(chat, params, shape, needs_tools=needs_tools)
         return messages.with_instructions_first(chat) if moves else chat
 
     def _try(self, chat: list[Message], params: Any, shape: int, *, needs_tools: bool) -> bool:
