@@ -159,6 +159,7 @@ def _describe(variables: Mapping[str, str]) -> str:
     # The answer must depend on neither this deployment's variables nor this host's devices.
     environ = {name: value for name, value in variables.items() if not name.startswith("VLLM_")}
     environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_NO_USAGE_STATS="1", HF_HUB_OFFLINE="1")
+    environ["HUMMING_DISABLE_PARALLEL_BUILD"] = "1"  # or its import starts two more interpreters
     command = [sys.executable, "-m", "vllm_worker.engine.describe"]
     try:
         child = subprocess.run(

@@ -60,7 +60,7 @@ def _quantization_facts() -> dict[str, list[str]]:
 
     stored, universal = set(QUANTIZATION_METHODS), set()
     for name in QUANTIZATION_METHODS:
-        with contextlib.suppress(ImportError):
+        with contextlib.suppress(Exception):  # one that cannot load here keeps its own name
             claims = get_quantization_config(name).override_quantization_method
             # The names that it could know are among the strings in its code.
             words = {word for word in claims.__code__.co_consts if isinstance(word, str)}
