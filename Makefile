@@ -7,7 +7,7 @@ JOBS ?= 2
 BIN := .venv/bin
 PYTEST = PATH="$(CURDIR)/.venv-tools/bin:$$PATH" $(BIN)/python -m pytest -n $(JOBS) --dist loadgroup
 
-.PHONY: run test quick rehearse lint bench soak check-vllm docs lock setup venv
+.PHONY: run test quick parity rehearse lint bench soak check-vllm docs lock setup venv
 
 run: setup
 	$(BIN)/python handler.py --test_input $(ARGS)
@@ -18,6 +18,9 @@ test: setup
 
 quick: setup
 	$(PYTEST) -m 'not engine' $(ARGS)
+
+parity: setup
+	$(BIN)/python -m pytest tests/parity -s $(ARGS)
 
 rehearse: setup
 	$(BIN)/python -m pytest tests/rehearsal $(ARGS)
