@@ -67,7 +67,7 @@ GLM = _template(
 )
 KIMI = _template(
     *_CHATML,
-    "<|tool_call_begin|>functions.{{ f.name }}:{{ loop.index0 }}<|tool_call_argument_begin|>"
+    "<|tool_call_begin|>{{ c.id }}<|tool_call_argument_begin|>"  # the name is in the id
     "{{ f.arguments | tojson }}<|tool_call_end|>",
     before="<|tool_calls_section_begin|>",
     after="<|tool_calls_section_end|>",
@@ -75,5 +75,25 @@ KIMI = _template(
 # It opens a thought for the model, and keeps none of earlier turns.
 ALWAYS_THINKS = _template(*_CHATML, "", opens="<think>\n").replace(
     "m.content or ''", "(m.content or '').split('</think>')[-1]"
+)
+# As Olmo 3 Think: it shows only a thought's start, which is no token of the vocabulary.
+OPENS_IN_TEXT = _template(*_CHATML, "", opens="{{ '<' ~ 'think>' }}")
+KIMI_THINKING = KIMI.replace("{{ m.content", _THOUGHT + "{{ m.content")
+THINKS_IF_ASKED = _template(
+    *_CHATML, _HERMES, thought=_THOUGHT, opens="{% if enable_thinking %}<think>\n{% endif %}"
+)
+CLOSES_UNLESS_ASKED = THINKS_IF_ASKED.replace(
+    "<think>\n{% endif %}", "<think>\n{% else %}<think>\n\n</think>\n\n{% endif %}"
+)
+GEMMA4 = _template(
+    "<|turn>ROLE\n",
+    "<turn|>\n",
+    "",
+    opens="{% if not enable_thinking %}<|channel>thought\n<channel|>{% endif %}",
+)
+# These list the tools, and drop the calls of earlier turns.
+LISTS_ONLY = _template(*_CHATML, "") + "{# <|tool_call_start|> <|tool_call_end|> #}"
+DESCRIBES_CALLS = LISTS_ONLY.replace(
+    "Tools:", 'Answer <tool_call>{"name": ..., "arguments": ...}</tool_call>. Tools:'
 )
 UNKNOWN_FORM = _template(*_CHATML, "CALL {{ f.name }} WITH " + _each("{{ k }} AS {{ v }};"))

@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,6 +12,7 @@ from tests.support import COMMAND, Process
 from vllm_worker.engine.parsers.subject import Subject
 from vllm_worker.facts import load_facts
 from vllm_worker.settings import load_settings
+from vllm_worker.startup.parsers import known_choice, tool_parser_for
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}}
 NOTHING = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -39,12 +41,74 @@ def chosen(folder, template, model_type="llama"):
         ("GLM", "glm4_moe", "glm45", None),
         ("KIMI", "deepseek_v3", "kimi_k2", None),
         ("ALWAYS_THINKS", "deepseek_v3", None, "deepseek_r1"),
+        ("ALWAYS_THINKS", "qwen2", None, "deepseek_r1"),
+        ("KIMI_THINKING", "kimi_k2", "kimi_k2", "kimi_k2"),
+        ("OPENS_IN_TEXT", "olmo3", "olmo3", "olmo3"),
+        ("THINKS_IF_ASKED", "llama", "hermes", "deepseek_v3"),
+        ("CLOSES_UNLESS_ASKED", "qwen3_5", "hermes", "qwen3"),
+        ("GEMMA4", "gemma4", "gemma4", "gemma4"),
+        ("LISTS_ONLY", "lfm2", "lfm2", None),
+        ("LISTS_ONLY", "llama", None, None),
+        ("DESCRIBES_CALLS", "lfm2", "hermes", None),
         ("UNKNOWN_FORM", "a_later_family", None, None),
     ],
 )
 def test_the_template_decides(tmp_path, template, model_type, tools, reasoning):
     choice = chosen(tmp_path, getattr(templates, template), model_type)
     assert (choice.tools, choice.reasoning) == (tools, reasoning)
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize(
+    ("template", "model_type", "advice"),
+    [
+        (templates.UNKNOWN_FORM, "llama", "None of vLLM's parsers comes near"),
+        (templates.UNKNOWN_FORM, "cohere2", "the Python package cohere_melody"),
+        (templates.LISTS_ONLY, "qwen2", "CUSTOM_CHAT_TEMPLATE"),
+    ],
+    ids=["an unknown form", "a parser that needs a package", "no calls"],
+)
+def test_the_advice_names_no_parser_that_cannot_help(tmp_path, template, model_type, advice):
+    choice = chosen(tmp_path, template, model_type)
+    _, hint = tool_parser_for(load_settings({}, load_facts()), choice).no_tools_because
+    assert advice in hint
+    assert "nearest" not in hint
+
+
+@pytest.mark.engine
+def test_a_parser_that_changes_plain_answers_is_only_the_nearest(tmp_path, monkeypatch):
+    from vllm.tool_parsers import ToolParserManager
+
+    class Careless(ToolParserManager.get_tool_parser("hermes")):
+        def extract_tool_calls_streaming(self, *args, **kwargs):
+            delta = super().extract_tool_calls_streaming(*args, **kwargs)
+            if delta and delta.content:
+                delta.content = delta.content.replace("\n", " ")
+            return delta
+
+    monkeypatch.setitem(ToolParserManager.tool_parsers, "careless", Careless)
+    monkeypatch.setattr(ToolParserManager, "list_registered", lambda: ["careless"])
+    choice = chosen(tmp_path, templates.HERMES)
+    parsers = tool_parser_for(load_settings({}, load_facts()), choice)
+    assert parsers.tools is None
+    assert "The nearest is careless" in parsers.no_tools_because[1]
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize(
+    ("template", "may_never_think"),
+    [("QWEN3", False), ("ALWAYS_THINKS", False), ("KIMI_THINKING", True)],
+)
+def test_a_template_that_asks_for_no_thought_may_get_none(tmp_path, template, may_never_think):
+    assert chosen(tmp_path, getattr(templates, template)).may_never_think is may_never_think
+
+
+def test_a_choice_of_the_first_method_is_not_reused(tmp_path):
+    (tmp_path / "chat_template.jinja").write_text(templates.QWEN3)
+    subject = Subject(tokenizer=str(tmp_path))
+    old = ["parsers", 1, subject.identity()]
+    cache = SimpleNamespace(recall=lambda topic: {"reasoning": "olmo3"} if topic == old else {})
+    assert known_choice(load_settings({}, load_facts()), subject, cache) is None
 
 
 @pytest.mark.parametrize(
@@ -109,9 +173,20 @@ def test_a_worker_calls_tools_with_no_settings_and_changes_no_other_reply(tmp_pa
         assert "trying" not in doctor.stderr  # the worker's choice was kept
 
     with Endpoint(**variables, REASONING_PARSER="auto") as worker:
-        chat["extra_body"] = {"logit_bias": {"100": 100}, "max_tokens": 2}
-        message = (
-            worker.wait_ready().openai_client().chat.completions.create(**chat).choices[0].message
-        )
-        assert (bool(message.reasoning), message.content) == (True, None)
-        assert "reasoning parser: qwen3, chosen from the start-up cache" in worker.log
+        client = worker.wait_ready().openai_client()
+        for reply, reasoning, content in [
+            ("Paris.", "", "Paris."),
+            ("<think>In France.</think>Paris.", "In France.", "Paris."),
+        ]:
+            # The format holds although this model may never end a thought.
+            chat["extra_body"] = {"structured_outputs": {"choice": [reply]}}
+            for tools in ({}, {"tools": TOOLS}):
+                message = client.chat.completions.create(**chat, **tools).choices[0].message
+                assert (message.reasoning or "", message.content) == (reasoning, content)
+                chunks = client.chat.completions.create(**chat, **tools, stream=True)
+                assert chat_text(chunks) == content
+            response = client.responses.create(
+                model=model, input="Hi", extra_body=chat["extra_body"]
+            )
+            assert response.output_text == content
+        assert "reasoning parser: deepseek_r1, chosen from the start-up cache" in worker.log

@@ -139,14 +139,14 @@ def test_only_the_routes_that_the_owner_opened_are_reached(worker, adapters):
     assert error["code"] == "route_not_allowed"
 
 
-def test_tools_on_a_template_without_them_name_the_nearest_parser(worker):
+def test_tools_on_a_template_without_them_ask_for_another_template(worker):
     tools = [{"type": "function", "function": {"name": "weather"}}]
     error = error_of(worker.runsync({"messages": QUESTION, "tools": tools}))
     assert (error["code"], "writes no tool calls" in error["message"]) == (
         "unsupported_field",
         True,
     )
-    assert "nearest is llama3_json" in error["hint"]
+    assert "CUSTOM_CHAT_TEMPLATE" in error["hint"]
 
 
 def test_the_example_of_adapters(worker):

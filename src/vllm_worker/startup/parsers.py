@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm_worker import environment
-from vllm_worker.engine.parsers.families import nearest_tool_parser
 from vllm_worker.engine.parsers.subject import Choice, Subject
 from vllm_worker.errors import WorkerError
 from vllm_worker.flag_names import FlagName
@@ -19,7 +18,7 @@ from vllm_worker.startup.child import Child, Report
 
 logger = logging.getLogger(__name__)
 
-_METHOD = 1  # raise it when the same subject may get another choice
+_METHOD = 2  # raise it when the same subject may get another choice
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ def known_choice(settings: Settings, subject: Subject, cache: StartupCache) -> C
     """One that takes no trials."""
     is_needed = settings.tool_parser == "auto" or settings.chooses_reasoning_parser
     if settings.flags.get(FlagName.SKIP_TOKENIZER_INIT) or not subject.may_have_markup():
-        return Choice(nearest=nearest_tool_parser(subject))
+        return Choice()
     with contextlib.suppress(TypeError):
         if note := cache.recall(_topic(subject)):
             return Choice(**note)
@@ -60,16 +59,33 @@ def tool_parser_for(settings: Settings, choice: Choice) -> Parsers:
         return Parsers(settings.tool_parser)
     if choice.tools:
         return Parsers(choice.tools)
-    message = "No tool parser fits this model: " + (
-        "none reads back the calls that its chat template writes."
-        if choice.writes_calls
-        else "its chat template writes no tool calls."
-    )
-    hint = (
-        f"The nearest is {choice.nearest}. The endpoint's owner can set TOOL_CALL_PARSER to it,"
-        " or CUSTOM_CHAT_TEMPLATE to a template with tools."
-    )
-    return Parsers(None, (message, hint))
+    return Parsers(None, _why_none_fits(choice))
+
+
+def _why_none_fits(choice: Choice) -> tuple[str, str]:
+    if not choice.writes_calls:
+        return (
+            "No tool parser fits this model: its chat template writes no tool calls.",
+            "If the model was trained to call tools, the endpoint's owner can set"
+            " CUSTOM_CHAT_TEMPLATE to a template with tools, and a parser is then chosen for it.",
+        )
+    if choice.lacking_package:
+        hint = (
+            f"vLLM's parsers for this family need the Python package {choice.lacking_package}."
+            " The endpoint's owner can add it to the image, and set TOOL_CALL_PARSER."
+        )
+    elif choice.nearest:
+        hint = (
+            f"The nearest is {choice.nearest}, which misreads some replies. The endpoint's owner"
+            " can set TOOL_CALL_PARSER to it, or TOOL_PARSER_PLUGIN to a parser of their own."
+        )
+    else:
+        hint = (
+            "None of vLLM's parsers comes near. The endpoint's owner can set TOOL_PARSER_PLUGIN"
+            " to a parser of their own, and TOOL_CALL_PARSER to its name."
+        )
+    cause = "none reads back the calls that its chat template writes"
+    return f"No tool parser fits this model: {cause}.", hint
 
 
 class ParserChoice:
@@ -79,23 +95,32 @@ class ParserChoice:
         self._settings, self._subject, self._cache = settings, subject, cache
         self._choice = known_choice(settings, subject, cache)
         self._how = "from the start-up cache"
+        self._has_failed = False
         if self._choice is None:
             self._how = "by trial on the chat template"
             self._child = Child("chooses the parsers", functools.partial(_try_parsers, subject))
 
-    def reasoning_flags(self) -> dict[str, str]:
+    def reasoning_flags(self) -> dict[str, Any]:
         """The engine needs this one too, so it waits for the trials."""
         if not self._settings.chooses_reasoning_parser:
             return {}
-        if name := self._wait().reasoning:
-            logger.info("reasoning parser: %s, chosen %s", name, self._how)
-            return {FlagName.REASONING_PARSER: name}
+        choice = self._wait()
+        if choice.reasoning:
+            logger.info("reasoning parser: %s, chosen %s", choice.reasoning, self._how)
+            flags: dict[str, Any] = {FlagName.REASONING_PARSER: choice.reasoning}
+            if choice.may_never_think:  # or a request's format would wait for a thought to end
+                given = self._settings.flags.get(FlagName.STRUCTURED_OUTPUTS_CONFIG) or {}
+                flags[FlagName.STRUCTURED_OUTPUTS_CONFIG] = {"enable_in_reasoning": True, **given}
+            return flags
         logger.warning("REASONING_PARSER=auto: none fits the chat template, so none is used")
         return {}
 
     def finish(self) -> Parsers:
         settings, choice = self._settings, self._wait()
         parsers = tool_parser_for(settings, choice)
+        if self._has_failed and settings.tool_parser == "auto":
+            hint = "The worker's log has the cause. The endpoint's owner can set TOOL_CALL_PARSER."
+            parsers = Parsers(None, ("No tool parser could be chosen as the worker started.", hint))
         if settings.tool_parser == "auto" and parsers.tools:
             logger.info("tool parser: %s, chosen %s", parsers.tools, self._how)
         elif parsers.no_tools_because:
@@ -111,7 +136,7 @@ class ParserChoice:
                 self._cache.remember(_topic(self._subject), dataclasses.asdict(self._choice))
             except WorkerError as error:  # all else can still be served
                 logger.warning("No parser could be chosen. %s", error.message)
-                self._choice = Choice(writes_calls=True)
+                self._choice, self._has_failed = Choice(), True
             self._child.stop()
         return self._choice
 

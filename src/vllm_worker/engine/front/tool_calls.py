@@ -11,6 +11,7 @@ from starlette.datastructures import State
 from vllm.parser import ParserManager
 
 from vllm_worker.engine.call import current_call
+from vllm_worker.engine.parsers.answer_guard import guarded
 
 
 def parse_tool_calls(app: Any, parser_name: str) -> None:
@@ -43,6 +44,7 @@ def _twins_with_parser(state: Any, parser_name: str) -> dict[str, Any]:
     if renderer.use_harmony:  # vLLM has one class for it, and has just changed that
         own, parser.tool_parser_cls = parser.tool_parser_cls, before
         parser = type("WithTools", (parser,), {"tool_parser_cls": own})
+    parser = guarded(parser)
     twins = {
         key: copy.copy(handler)
         for key, handler in state._state.items()

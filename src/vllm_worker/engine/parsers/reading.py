@@ -1,12 +1,16 @@
 """What a parser of vLLM makes of a sample, when it is driven as vLLM's chat route drives it."""
 
+import dataclasses
 import json
 from dataclasses import dataclass
 from typing import Any
 
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 
-from vllm_worker.engine.parsers.samples import QUESTION, TOOLS, Sample
+from vllm_worker.engine.parsers.samples import ANSWER, QUESTION, TOOLS, Sample
+
+# Among them is what parsers mistake for the start of a call or of a mark.
+_ANSWERS = (ANSWER, '{"coat": "warm"}', "[1] Take it:\n\n  - if (2 < 3) <")
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,22 @@ def read(parser_class: Any, tokenizer: Any, sample: Sample) -> list[Reading]:
         except Exception:
             readings.append(Reading("", "", []))
     return readings
+
+
+def keeps_answer(parser_class: Any, tokenizer: Any, plain: Sample) -> bool:
+    """Whether answers in the place of this one come back as they are, whole and streamed."""
+    for answer in _ANSWERS:
+        sample = dataclasses.replace(plain, output=plain.output.replace(ANSWER, answer))
+        # Marks that the template puts around the answer may stay or go.
+        unchanged = [Reading("", text, []) for text in (answer, sample.output.strip())]
+        if any(reading not in unchanged for reading in read(parser_class, tokenizer, sample)):
+            return False
+    return True
+
+
+def waits_for_thought(parser_class: Any, tokenizer: Any, sample: Sample) -> bool:
+    run = _Run(parser_class, tokenizer, sample)
+    return not run.parser.is_reasoning_end(run.prompt)
 
 
 class _Run:

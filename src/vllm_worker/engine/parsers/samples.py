@@ -1,5 +1,6 @@
 """What a model would write for a known reply, taken from its chat template."""
 
+import itertools
 import json
 import os
 import re
@@ -10,11 +11,12 @@ from typing import Any
 QUESTION = "Which coat do I need"
 ANSWER = "Take the warm one."
 THOUGHT = "It may well snow."
+FUNCTION = "get_forecast"
 TOOLS = [
     {
         "type": "function",
         "function": {
-            "name": "get_forecast",
+            "name": FUNCTION,
             "description": "The weather to come.",
             "parameters": {
                 "type": "object",
@@ -34,12 +36,10 @@ _GIVEN: tuple[dict[str, Any], ...] = (
 # Some templates drop the quotes or commas that their models write, so simpler calls come next.
 ARGUMENT_SETS = (("city", "days"), ("city",), ("days",))
 
-THINKING = {"enable_thinking": True, "thinking": True}
-NOT_THINKING = dict.fromkeys(THINKING, False)
-
+# Mistral's templates take only nine characters. Kimi's write the id where others write the name.
+_CALL_IDS = ("call0000{number}", "functions.{name}:{number}")
 _RESULT = "Snow all week"
 _UNFINISHED_MARK = re.compile(r"[<\[][^>\]]*$")
-_THINKING_MARK = re.compile(r"</([\w:]*think\w*)>|\[/(THINK)\]")
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Sample:
 
 
 def calls_with(names: Sequence[str], count: int) -> list[Call]:
-    return [("get_forecast", {name: given[name] for name in names}) for given in _GIVEN[:count]]
+    return [(FUNCTION, {name: given[name] for name in names}) for given in _GIVEN[:count]]
 
 
 class Sampler:
@@ -64,17 +64,24 @@ class Sampler:
     ) -> None:
         self._tokenizer, self._template = tokenizer, template
         self._arguments, self._stops = arguments, stops
+        self.source = template or str(getattr(tokenizer, "chat_template", ""))
 
     def answer(self, *, tools: bool = False, **arguments: Any) -> Sample | None:
-        return self._sample({"content": ANSWER}, tools, arguments, must_hold=ANSWER)
+        if sample := self._sample({"content": ANSWER}, tools, arguments, must_hold=[ANSWER]):
+            return sample
+        # Some templates can ask a question, but fail on any reply.
+        given = {**self._arguments, **arguments}
+        options = {**given, "tools": TOOLS if tools else None}
+        prompt = self._render([{"role": "user", "content": QUESTION}], False, options, asks=True)
+        return Sample(prompt, ANSWER, tools, given) if QUESTION in prompt else None
 
     def calls(self, calls: list[Call]) -> Sample | None:
         *_, last_value = calls[-1][1].values()
         # vLLM gives templates the arguments as an object, but some were written for text.
-        for as_text in (False, True):
+        for call_id, as_text, content in itertools.product(_CALL_IDS, (False, True), ("", None)):
             made = [
                 {
-                    "id": f"call0000{number}",
+                    "id": call_id.format(name=name, number=number),
                     "type": "function",
                     "function": {
                         "name": name,
@@ -83,29 +90,17 @@ class Sampler:
                 }
                 for number, (name, given) in enumerate(calls)
             ]
-            for content in ("", None):
-                reply = {"content": content, "tool_calls": made}
-                if sample := self._sample(reply, True, {}, must_hold=last_value):
-                    return sample
+            reply = {"content": content, "tool_calls": made}
+            if sample := self._sample(reply, True, {}, must_hold=[FUNCTION, str(last_value)]):
+                return sample
         return None
 
-    def reasoning(self, template_text: str) -> Sample | None:
-        usual, thinking = self.answer(), self.answer(**THINKING)
-        # A parser must not need a switch that the template does not.
-        on = THINKING if usual and thinking and usual.prompt != thinking.prompt else {}
+    def thought(self, arguments: Mapping[str, Any]) -> Sample | None:
         fields = dict.fromkeys(("reasoning", "reasoning_content", "thinking"), THOUGHT)
-        if sample := self._sample({"content": ANSWER, **fields}, False, on, must_hold=THOUGHT):
-            return sample
-        # Many templates only strip earlier thoughts, and so still show the marks around them.
-        mark, plain = _THINKING_MARK.search(template_text), self.answer(**on)
-        if not (mark and plain):
-            return None
-        opening = mark[0].replace("/", "")
-        lead = "" if plain.prompt.rstrip().endswith(opening) else opening
-        return Sample(plain.prompt, f"{lead}{THOUGHT}{mark[0]}{ANSWER}", False, plain.arguments)
+        return self._sample({"content": ANSWER, **fields}, False, arguments, must_hold=[THOUGHT])
 
     def _sample(
-        self, reply: dict[str, Any], tools: bool, more: Mapping[str, Any], must_hold: object
+        self, reply: dict[str, Any], tools: bool, more: Mapping[str, Any], must_hold: list[str]
     ) -> Sample | None:
         arguments = {**self._arguments, **more}
         for prompt, whole, plain in self._renderings(reply, tools, arguments):
@@ -116,7 +111,7 @@ class Sampler:
             output = output.partition(_RESULT)[0]
             for stop in filter(None, (turn_end.strip(), *self._stops)):
                 output = output.partition(stop)[0]
-            if str(must_hold) in output:
+            if all(text in output for text in must_hold):
                 return Sample(prompt, output.rstrip(), tools, arguments)
         return None
 

@@ -22,9 +22,16 @@ _WRITTEN_IN_CODE = ("deepseek_v41", "deepseek_v4", "deepseek_v32", "kimi_k3", "i
 class Choice:
     tools: str | None = None
     reasoning: str | None = None
-    nearest: str = "hermes"  # if no tool parser fits
     writes_calls: bool = False
+    # If no tool parser fits:
+    nearest: str | None = None  # it reads the calls, but not in every way, or it changes answers
+    lacking_package: str | None = None  # the family's own parser needs it
     has_reasoning_markup: bool = False
+    may_never_think: bool = False  # the template has thoughts, but asks the model for none
+
+
+# These read marks of their own, and are of use with no other model.
+GPT_OSS = Choice(tools="openai", reasoning="openai_gptoss", writes_calls=True)
 
 
 @dataclass(frozen=True, kw_only=True)
