@@ -80,6 +80,7 @@ class FlagName(StrEnum):
     SPEC_METHOD = auto()
     SPEC_MODEL = auto()
     SPEC_TOKENS = auto()
+    STRUCTURED_OUTPUTS_CONFIG = auto()
     TENSOR_PARALLEL_SIZE = auto()
     TOKENIZER = auto()
     TOKENIZER_MODE = auto()
