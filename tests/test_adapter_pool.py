@@ -40,7 +40,7 @@ def loaded():
 
 @pytest.fixture
 def pool(tmp_path, hub, loaded):
-    base = Base({"model_type": "llama", "hidden_size": 128}, ["acme/Base-8B"], max_rank=16)
+    base = Base(["acme/Base-8B"], max_rank=16)
     places, access = [str(tmp_path / "shelf"), "acme/*"], Access(variables={"HF_ENDPOINT": hub.url})
     return AdapterPool(AdapterSources(places, access, base), loaded, tmp_path / "local")
 
@@ -107,7 +107,7 @@ async def test_the_least_used_is_evicted_and_never_one_in_use(pool, loaded, tmp_
     ("options", "words"),
     [
         ({"rank": 32}, "limit is 16"),
-        ({"width": 64}, "for another model"),
+        ({"init_lora_weights": "pissa"}, "`init_lora_weights` pissa"),
         ({"base_model_name_or_path": "acme/Other-8B"}, "trained on acme/Other-8B"),
         ({}, "Pickled weights are never read"),
     ],

@@ -28,6 +28,7 @@ class FlagName(StrEnum):
     ENABLE_LOG_OUTPUTS = auto()
     ENABLE_LOG_REQUESTS = auto()
     ENABLE_LORA = auto()
+    ENABLE_TOWER_CONNECTOR_LORA = auto()
     ENFORCE_EAGER = auto()
     GPU_MEMORY_UTILIZATION = auto()
     HF_CONFIG_PATH = auto()

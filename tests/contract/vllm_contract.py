@@ -90,6 +90,27 @@ def test_the_internals_that_are_replaced_are_still_the_ones_called() -> None:
     assert sum("maybe_make_thread_pool(" in inspect.getsource(r.__init__) for r in renderers) == 1
 
 
+def test_adapters_are_still_read_and_applied_where_they_are_checked() -> None:
+    from vllm.lora import model_manager, worker_manager
+    from vllm.lora.ops.torch_ops import lora_ops
+    from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.worker.gpu.sample.prompt_logprob import PromptLogprobsWorker
+
+    assert "model_executor.add_lora(" in inspect.getsource(EngineCore.add_lora)
+    manager = worker_manager.LRUCacheWorkerLoRAManager
+    assert "self._load_adapter(" in inspect.getsource(manager.add_adapter)
+    assert "_lora_model_cls.from_local_checkpoint(" in inspect.getsource(manager._load_adapter)
+    assert "cls.from_lora_tensors(" in inspect.getsource(model_manager.LoRAModel)
+    used = "_convert_3d_to_2d_moe_lora _match_target_modules set_adapter_mapping"
+    assert set(used.split()) <= set(dir(model_manager.LoRAModelManager))
+    assert {"hidden_dim_unpadded", "intermediate_size"} <= set(FusedMoEConfig.__annotations__)
+    assert {"bgmv_shrink", "bgmv_expand", "bgmv_expand_slice"} <= set(dir(lora_ops))
+    for name in ("compute_prompt_logprobs", "compute_prompt_token_id_logprobs"):
+        taken = list(inspect.signature(getattr(PromptLogprobsWorker, name)).parameters)
+        assert taken[1:3] == ["logits_fn", "hidden_states"]
+
+
 def test_a_model_class_can_be_inspected_ahead_of_time() -> None:
     from vllm_worker.engine.patches.inspection import inspect_architectures
 

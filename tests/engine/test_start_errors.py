@@ -1,5 +1,6 @@
 import pytest
 
+from vllm_worker.engine.adapter_fit.refusal import Refusal
 from vllm_worker.engine.child_faults import Cause
 from vllm_worker.engine.faults import explain_start_failure, root_cause
 from vllm_worker.engine.versions import check_version
@@ -129,3 +130,10 @@ def test_an_error_with_no_message_is_told_by_its_place():
     explained = explain_start_failure(Cause.of(raised.value))
     assert explained.code == "engine_start_failed"
     assert explained.message.endswith("AssertionError: no message, from line 2 of scaled_mm.py")
+
+
+def test_a_refused_adapter_is_named_with_its_own_fix():
+    refusal = Refusal("it holds NaN.", "Train it again.").text("red")
+    error = explain_start_failure(Cause.of(ValueError(f"Call to add_lora failed: {refusal}")))
+    assert (error.code, error.hint) == ("adapter_unusable", "Train it again.")
+    assert error.message == "The adapter red cannot be used: it holds NaN."

@@ -139,5 +139,6 @@ def test_vllms_own_route_refuses_it_too_and_keeps_the_one_it_would_replace(worke
     folder = variant(shelf, "replacement", *BROKEN["astray"][:2])
     body = {"lora_name": "linear", "lora_path": str(folder), "load_inplace": True}
     error = error_of(worker.runsync({"route": "/v1/load_lora_adapter", "body": body}))
+    assert error["code"] == "adapter_unusable"
     assert "layers.1.attn" in error["message"]
     assert_is_from(trained["linear"], worker.runsync(job("linear")))

@@ -107,7 +107,7 @@ def test_an_adapter_that_matches_no_module_is_refused_and_harms_no_one(worker, v
     write_adapter(volume / "shelf/astray", module="model.layers.0.attention.o_proj")
     error = error_of(worker.runsync(ASK | {"model": "astray"}))
     assert (error["code"], error["retryable"]) == ("adapter_unusable", False)
-    assert "None of the modules" in error["message"]
+    assert "model.layers.0.attention.o_proj" in error["message"]
     assert logprobs(worker) == before
 
 

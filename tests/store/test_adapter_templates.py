@@ -11,7 +11,7 @@ from vllm_worker.store.adapter_sources import AdapterSources, Base
 @pytest.fixture
 def sources(tmp_path):
     write_adapter(tmp_path / "shelf/mine")
-    return AdapterSources([str(tmp_path / "shelf")], Access(None, {}), Base({}, [], 64))
+    return AdapterSources([str(tmp_path / "shelf")], Access(None, {}), Base([], 64))
 
 
 def test_the_template_is_copied_and_no_code_is(sources, tmp_path):

@@ -10,7 +10,6 @@ from testbed.made_up_models import (
     LFS_POINTER,
     REPO,
     SHARDS,
-    as_json,
     cache,
     config,
     read,
@@ -18,6 +17,7 @@ from testbed.made_up_models import (
     tiny_model,
     without,
 )
+from testbed.real_models import write_adapter
 from tests.support import COMMAND, with_mounts
 from vllm_worker.errors import Blame
 
@@ -183,7 +183,8 @@ def test_the_token_does_not_follow_a_redirect_to_another_origin(machine, hub):
 
 
 def test_tokenizers_adapters_and_drafts_go_through_the_store(machine, hub):
-    adapter = {"adapter_config.json": as_json(r=8), "adapter_model.safetensors": safetensors()}
+    files = write_adapter(machine.root / "upload")
+    adapter = {name: path.read_bytes() for name, path in files.items()}
     draft = {"config.json": config(), "model.safetensors": safetensors(2)}
     hub.publish(REPO, without(tiny_model(), "tokenizer.json"), branch="v2")
     hub.publish("acme/words", tiny_model(3))

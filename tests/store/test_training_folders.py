@@ -2,9 +2,11 @@
 
 import json
 
+import numpy
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.numpy import save
 
 from testbed.made_up_models import (
     INDEX,
@@ -33,8 +35,9 @@ PLAIN = BARE | WHOLE
 INDEXED = BARE | HALVES | {INDEX: as_json(weight_map=dict(zip(SHAPES, SHARDS, strict=True)))}
 OLD_INDEX = as_json(weight_map={n: f"model-0000{n}-of-00004.safetensors" for n in (1, 2, 3, 4)})
 LORA = "base_model.model.model.layers.0.mlp.down_proj.lora_"
+PEFT = {"r": 2, "lora_alpha": 4, "target_modules": ["down_proj"]}
 ADAPTER = {
-    "adapter_config.json": as_json(r=2, base_model_name_or_path=REPO),
+    "adapter_config.json": as_json(**PEFT, base_model_name_or_path=REPO),
     "adapter_model.safetensors": tensors({f"{LORA}A.weight": [2, 6], f"{LORA}B.weight": [4, 2]}),
 }
 BIN = {"pytorch_model.bin": b"\x80\x02}."}
@@ -179,30 +182,76 @@ def test_an_adapter_as_the_model_brings_its_base(machine, hub, request, place):
 
 
 def test_a_base_that_is_gone_names_the_variable_for_another(machine):
-    gone = {"adapter_config.json": as_json(r=2, base_model_name_or_path="/a/trainer's/disk")}
+    gone = {"adapter_config.json": as_json(**PEFT, base_model_name_or_path="/a/trainer's/disk")}
     folder, base = write(machine.root / "a", ADAPTER | gone), write(machine.root / "base", PLAIN)
     assert "LORA_BASE_MODEL" in machine.refusal(MODEL_NAME=folder).hint
     assert machine.resolve(MODEL_NAME=folder, LORA_BASE_MODEL=base).weight_files[0].parent == base
 
 
+def with_square_layer(dtype="float32"):
+    """Of a family that no table lists."""
+    weights = {"model.layers.0.self_attn.o_proj.weight": numpy.zeros((4, 4), dtype)}
+    return BARE | edited(model_type="granite") | {"model.safetensors": save(weights)}
+
+
+@pytest.mark.parametrize("place", ["folder", "hub"])
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"module": "model.language_model.layers.0.self_attn.o_proj"}, "match none"),
         ({"module": "model.layers.1.self_attn.o_proj"}, "has a layer 1"),
-        ({"width": 3}, "hidden_size is 3"),
+        ({"width": 3}, "is [3, 3], and this one's is [4, 4]"),
+        ({"width": 3, "module": "layers.0.self_attn.o_proj"}, "is [3, 3]"),
+        ({"r": 4}, "has rank 8"),
         ({"use_dora": True}, "DoRA"),
+        ({"init_lora_weights": "pissa_niter_4"}, "pissa_niter_4"),
+        ({"trainable_token_indices": [7]}, "tokens of its own"),
+        ({"bias": "all"}, "biases"),
         ({"peft_type": "IA3"}, "only LoRA"),
         ({"modules_to_save": ["lm_head"]}, "lm_head"),
         ({"rank": 600}, "rank 600"),
     ],
 )
-def test_an_adapter_that_cannot_be_applied_is_refused_before_the_engine(machine, options, words):
-    write_adapter(machine.root / "a", **{"width": 4, **options})
-    model = write(machine.root / "m", PLAIN)
-    error = machine.refusal(MODEL_NAME=model, LORA_MODULES=f"a={machine.root / 'a'}")
+def test_an_adapter_that_cannot_be_applied_is_refused_before_the_engine_or_a_download(
+    machine, hub, options, words, place
+):
+    hub.publish("acme/a", write_adapter(machine.root / "a", **{"width": 4, **options}))
+    hub.publish(REPO, with_square_layer())
+    name = machine.root / "a" if place == "folder" else "acme/a"
+    error = machine.refusal(LORA_MODULES=f"a={name}")
     assert error.code == "adapter_unusable"
     assert words in error.message
+    assert not list(machine.root.glob("**/snapshots/*/model.safetensors"))
+
+
+def test_doctor_refuses_a_pissa_adapter_that_is_yet_to_be_fetched(machine, hub):
+    hub.publish(REPO, with_square_layer())
+    hub.publish("acme/a", write_adapter(machine.root / "a", width=4, init_lora_weights="pissa"))
+    result = machine.run([*COMMAND, "doctor"], LORA_MODULES="a=acme/a")
+    assert result.returncode == 1
+    assert "path_initial_model_for_weight_conversion" in result.stdout
+
+
+def test_a_packed_weights_shape_says_nothing_against_an_adapter(machine):
+    write_adapter(machine.root / "a", width=32)
+    model = write(machine.root / "m", with_square_layer("int32"))
+    assert machine.resolve(MODEL_NAME=model, LORA_MODULES=f"a={machine.root / 'a'}")
+
+
+def test_a_tensor_that_is_not_loras_is_refused(machine):
+    extra = tensors({f"{LORA}A.weight": [2, 6], f"{LORA}B.weight": [4, 2], f"{LORA}diag": [2]})
+    folder = write(machine.root / "a", ADAPTER | {"adapter_model.safetensors": extra})
+    model = write(machine.root / "m", PLAIN)
+    assert "lora_diag" in machine.refusal(MODEL_NAME=model, LORA_MODULES=f"a={folder}").message
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_a_tower_is_adapted_only_if_it_was_trained(machine, is_trained):
+    name = "base_model.model.model.visual.blocks.0.attn.proj.lora_"
+    a, b = numpy.ones((2, 4), "float32"), numpy.full((4, 2), is_trained, "float32")
+    weights = {"adapter_model.safetensors": save({f"{name}A.weight": a, f"{name}B.weight": b})}
+    folder, model = write(machine.root / "a", ADAPTER | weights), write(machine.root / "m", PLAIN)
+    flags = machine.resolve(MODEL_NAME=model, LORA_MODULES=f"a={folder}").flags
+    assert flags.get("enable_tower_connector_lora", False) is is_trained
 
 
 @pytest.mark.parametrize(

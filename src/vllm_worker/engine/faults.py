@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from vllm_worker.codes import Code
+from vllm_worker.engine.adapter_fit.refusal import Refusal
 from vllm_worker.engine.child_faults import Cause, abridge
 from vllm_worker.engine.memory import GpuInUse, TooManySequences
 from vllm_worker.engine.packages import QUANTIZATION_PLUGINS, package_missing
@@ -32,12 +33,6 @@ _KNOWN = (
         "Save the whole model again, with the config.json that belongs to it. If lm_head is meant "
         "to be the embeddings, set tie_word_embeddings to true there. If the weights hold only "
         "the text part of a multimodal model, set LANGUAGE_MODEL_ONLY=true.",
-        Blame.DEPLOYMENT,
-    ),
-    (
-        r"modules of the adapter|add_lora method failed|While loading .{0,300} expected target",
-        Code.ADAPTER_UNUSABLE,
-        "Serve the adapter on the model that it was trained on, or merge it into that.",
         Blame.DEPLOYMENT,
     ),
     (
@@ -101,6 +96,9 @@ def explain_start_failure(cause: Cause | None) -> WorkerError:
             Blame.HOST,
         )
     text = abridge(mask_secrets(" ".join(str(cause).split())), 2000)
+    if refusal := Refusal.within(text):
+        message = text[text.index("The adapter ") : text.rindex(" Fix: ")]
+        return WorkerError(Code.ADAPTER_UNUSABLE, message, refusal.fix, Blame.DEPLOYMENT)
     if fits := _FITTING_LENGTH.search(text):
         return WorkerError(
             Code.MAX_MODEL_LEN_TOO_LARGE,

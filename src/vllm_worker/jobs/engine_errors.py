@@ -26,6 +26,7 @@ _VLLM_LIMIT = re.compile(
     r"|stop\S*: \w+ should have at most|At most \d+ \w+\(s\)|greater than max allowed",
     re.IGNORECASE,
 )
+_ADAPTER_REFUSED = re.compile(r"(The adapter \S.*? cannot be used: .*) Fix: (.*)", re.DOTALL)
 _MEDIA_REFUSED = re.compile(r"not a public address|allowed-local-media-path|allowed domains")
 _MEDIA_FAILED = re.compile(
     r"Failed to (fetch media|load image)|Cannot connect to host|identify image|, url='|data URL"
@@ -86,6 +87,8 @@ def _classify(status: int, message: str, context: JobContext) -> WorkerError:
     if status == 404 and "model" in message:
         names = ", ".join(dict.fromkeys((context.served_model, *context.other_models)))
         return refuse(Code.UNKNOWN_MODEL, message, f'Leave "model" out, or use one of: {names}.')
+    if refusal := _ADAPTER_REFUSED.search(message):  # on vLLM's own route for loading one
+        return refuse(Code.ADAPTER_UNUSABLE, refusal[1], refusal[2])
     if _VLLM_LIMIT.search(message) and not _TOO_LONG.search(message):
         hint = "Send less at once. docs/jobs.md names the variable that raises each limit."
         return refuse(Code.LIMIT_EXCEEDED, message, hint)

@@ -84,7 +84,6 @@ def _adapter_pool(
     hub_ids = [name for name in names if not name.startswith("/") and "://" not in name]
     if hub_ids:
         hub_ids += settings.flags[FlagName.SERVED_MODEL_NAME]
-    config = models.config | dict(flags.get(FlagName.HF_OVERRIDES) or {})
-    base = Base(config, hub_ids, flags[FlagName.MAX_LORA_RANK])
+    base = Base(hub_ids, flags[FlagName.MAX_LORA_RANK])
     sources = AdapterSources(settings.lora_sources, access_for(settings), base)
     return AdapterPool(sources, engine.adapters, settings.local_cache_dir)

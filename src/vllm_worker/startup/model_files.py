@@ -35,6 +35,7 @@ from vllm_worker.store.audit import Audit, mending
 from vllm_worker.store.download.opening import open_source
 from vllm_worker.store.plan import Prepared
 from vllm_worker.store.reference import COMMIT
+from vllm_worker.store.verify.adapter import trains_a_tower
 from vllm_worker.store.verify.check import is_multimodal
 from vllm_worker.store.wanted import left_to_vllm
 
@@ -169,8 +170,11 @@ def _models(settings: Settings, facts: Facts, resolved: dict[str, Resolved]) -> 
     config = described.config if described else {}
     identities = [settings.model if "model" not in resolved else ""]
     identities += [f"{key}={item.identity}" for key, item in resolved.items()]
-    adapters = [item.config for item in resolved.values() if item.report["role"] == "adapter"]
-    lora = lora_flags(settings, facts, adapters)
+    adapters = [item for item in resolved.values() if item.report["role"] == "adapter"]
+    lora = lora_flags(settings, facts, [item.config for item in adapters])
+    tower = FlagName.ENABLE_TOWER_CONNECTOR_LORA
+    if any(trains_a_tower(path) for item in adapters for path in item.weight_files):
+        lora[tower] = settings.flags.get(tower, True)
     if FlagName.MAX_LORA_RANK in lora:
         logger.info("MAX_LORA_RANK is %d, for the adapters", lora[FlagName.MAX_LORA_RANK])
     return Models(

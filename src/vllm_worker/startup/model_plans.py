@@ -1,7 +1,7 @@
 """A plan for each model that the settings name, and whether this worker could run them."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from vllm_worker.settings.paths import on_this_mount
 from vllm_worker.sizing import Weights, check_bounds, check_fit, with_overrides
 from vllm_worker.sizing.config import quantization
 from vllm_worker.store import Needs, Store
+from vllm_worker.store.adapter_fit import check_adapters
 from vllm_worker.store.measure import weight_headers, weight_sizes
 from vllm_worker.store.needs import faults_error
 from vllm_worker.store.plan import Plan
@@ -66,7 +67,8 @@ def plan_models(store: Store, settings: Settings, facts: Facts) -> list[Planned]
         first = _as_base(_planned(store, wanted[0]), settings)
     elif settings.lora_base_model:
         logger.warning("LORA_BASE_MODEL is not used: MODEL_NAME is no adapter.")
-    return [*filter(None, [first]), *_plan_others(store, wanted[1 if first else 0 :], first)]
+    others = [_planned(store, item) for item in wanted[1 if first else 0 :]]
+    return [first, *others] if first else others
 
 
 def _planned(store: Store, wanted: Wanted) -> Planned:
@@ -88,14 +90,6 @@ def _as_base(base: Planned, settings: Settings) -> Planned:
     return Planned(base.wanted, WorkerError(error.code, message, hint, error.blame))
 
 
-def _plan_others(store: Store, wanted: list[Wanted], model: Planned | None) -> Iterator[Planned]:
-    for item in wanted:
-        if item.needs.role == "adapter" and model and isinstance(model.plan, Plan):
-            base = read_config(model.plan, "config.json") | dict(model.wanted.needs.hf_overrides)
-            item = replace(item, needs=replace(item.needs, base_config=base))
-        yield _planned(store, item)
-
-
 def check_it_can_run(
     settings: Settings, facts: Facts, plans: dict[str, Plan], gpus: Sequence[Gpu]
 ) -> None:
@@ -104,9 +98,9 @@ def check_it_can_run(
     methods = [quantization(config).get("quant_method") for config in configs.values()]
     methods += [flags.get(FlagName.QUANTIZATION), flags.get(FlagName.LOAD_FORMAT)]
     check_quantization_plugins(methods, facts)
-    lora_flags(
-        settings, facts, [p.findings.config for p in plans.values() if p.needs.role == "adapter"]
-    )
+    adapters = [p for p in plans.values() if p.needs.role == "adapter"]
+    check_adapters(adapters, plans.get("model"))
+    lora_flags(settings, facts, [read_config(p, adapter.CONFIG) for p in adapters])
     if "model" not in plans:
         return
     plan, config = plans["model"], configs.get("hf_config_path", configs["model"])

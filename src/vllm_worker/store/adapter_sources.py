@@ -7,11 +7,10 @@ file that had changed or gone by then would end it.
 import os
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
@@ -52,7 +51,6 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 class Base:
     """The model that adapters are served on."""
 
-    config: Mapping[str, Any]
     hub_ids: Sequence[str]  # empty if it is no Hub repo, so that its name tells nothing
     max_rank: int
 
@@ -132,7 +130,7 @@ class AdapterSources:
             problem = f"it has no {adapter.WEIGHTS}. Pickled weights are never read."
             raise unusable(name, problem, "Save it with safe_serialization=True.")
         files = FileSet([Copy("adapter", folder, scan(folder))])
-        findings = check_files(files, Needs("adapter", base_config=self._base.config))
+        findings = check_files(files, Needs("adapter"))
         if faults := findings.blocking:
             raise unusable(
                 name, f"\n{describe_faults(faults)}", faults[0].hint or "Upload it again."

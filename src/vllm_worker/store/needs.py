@@ -27,7 +27,6 @@ class Needs:
     transformers_backend: bool = False
     code_repo: str | None = None  # where the model's own code comes from, if not from beside it
     code_revision: str | None = None
-    base_config: Mapping[str, Any] = field(default_factory=dict)  # of an adapter's model
     modules: tuple[str, ...] = ()  # the Python files wanted of a repo in the role "code"
     # What is built into the installed libraries. Empty where that is not known.
     architectures: frozenset[str] = frozenset()

@@ -11,7 +11,6 @@ from typing import Any
 
 from vllm_worker.engine.adapter_fit.refusal import MERGE, Refusal
 from vllm_worker.engine.child_faults import Cause
-from vllm_worker.engine.patches import adapter_rows
 from vllm_worker.engine.patches.import_hooks import patch_module
 
 logger = logging.getLogger(__name__)
@@ -26,7 +25,6 @@ class _Verdict:
 
 @functools.cache
 def install() -> None:
-    adapter_rows.install()
     patch_module("vllm.v1.executor.abstract", _guard)
 
 

@@ -1,24 +1,41 @@
 """Tells an adapter from a model, and a usable adapter from a broken one."""
 
+import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from vllm_worker.codes import Code
+from vllm_worker.store.download.headers import local_header
 from vllm_worker.store.needs import Fault
 from vllm_worker.store.verify.fileset import FileSet
-from vllm_worker.store.verify.tensors import LAYER, PLAIN_TYPES, find_placeholders
+from vllm_worker.store.verify.tensors import find_placeholders
 from vllm_worker.store.verify.weights import NOT_THE_MODEL, is_weight
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _MERGE = "Merge the adapter into its base model, and serve that."
-_PART = re.compile(r"(?:base_model\.model\.)?(.*)\.(\w+)\.lora_([AB])\.weight")
-_OTHER_TOWER = re.compile(r"vis(ual|ion)|audio|projector|encoder|experts")
-# The field of the base's config that each side of a module must agree with.
-_INPUTS = dict.fromkeys(("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"), "hidden_size")
-_OUTPUTS = dict.fromkeys(("o_proj", "down_proj"), "hidden_size")
-_PLAIN_INPUTS = {"down_proj": "intermediate_size"}
-_PLAIN_OUTPUTS = dict.fromkeys(("gate_proj", "up_proj"), "intermediate_size")
+_SAVE_AGAIN = "Save the adapter again with PEFT."
+_FACTOR = re.compile(r"(.*)\.lora_(?:embedding_)?([AB])(?:\.weight)?")
+# What vLLM takes besides: a classifier, and the embeddings that PEFT saves beside their LoRA.
+_WHOLE = re.compile(
+    r".*\b((score|classifier)\.(weight|bias)|(embed_tokens|lm_head)\.base_layer\.weight)"
+)
+# Options with which PEFT computes something other than the base plus B times A.
+_VARIANTS = {
+    "use_dora": "DoRA",
+    "use_qalora": "QA-LoRA",
+    "use_bdlora": "block-diagonal LoRA",
+    "alora_invocation_tokens": "Activated LoRA",
+    "arrow_config": "Arrow routing",
+    "kasa_config": "KaSA",
+    "layer_replication": "replicated layers",
+    "lora_bias": "a bias of its own",
+    "trainable_token_indices": "tokens of its own",
+}
+# Those that vLLM takes. Most others, such as PiSSA, change the base's weights as well.
+_PLAIN_STARTS = ("gaussian", "eva", "orthogonal", "mica", "lora_ga")
+_TOWER = re.compile(r"vis(ual|ion)|image|audio|projector|connector")
 _PACKAGING = re.compile(
     r"^meta|unsloth|bnb|[48]bit|awq|gptq|(nv|mx)?fp[48]|int[48]|w\d+a\d+|bf16|dynamic|quantized|hf$"
 )
@@ -32,9 +49,13 @@ def is_adapter(files: FileSet) -> bool:
 
 
 def rank_of(config: Mapping[str, Any]) -> int:
+    return max(_ranks(config), default=0)
+
+
+def _ranks(config: Mapping[str, Any]) -> list[int]:
     pattern = config.get("rank_pattern")
     ranks = [config.get("r"), *(pattern.values() if isinstance(pattern, dict) else ())]
-    return max((rank for rank in ranks if isinstance(rank, int)), default=0)
+    return [rank for rank in ranks if isinstance(rank, int)]
 
 
 def is_same_base(named: str, served: str) -> bool:
@@ -50,53 +71,86 @@ def broken(name: str, problem: str, hint: str = _MERGE) -> Fault:
     return Fault(name, problem, Code.ADAPTER_UNUSABLE, hint)
 
 
-def adapter_faults(files: FileSet, base: Mapping[str, Any]) -> Iterator[Fault]:
-    """`base` is the config of the model that it is to be served on, if that is known."""
+def adapter_faults(files: FileSet) -> list[Fault]:
     if not files.path(CONFIG):
-        return
+        return []
     config = files.mapping(CONFIG)
+    faults = config_faults(config)
+    if faults or not files.path(WEIGHTS):
+        return faults
+    return tensor_faults(files.shapes(WEIGHTS), config)
+
+
+def config_faults(config: Mapping[str, Any]) -> list[Fault]:
     if (kind := str(config.get("peft_type", "LORA")).upper()) != "LORA":
-        yield broken(CONFIG, f"is of the type {kind[:40]}, and vLLM serves only LoRA")
-    elif rank_of(config) < 1:
-        yield broken(CONFIG, "has no rank `r`", "Save the adapter again with PEFT.")
-    elif config.get("use_dora"):
-        yield broken(CONFIG, "is of a DoRA adapter, which vLLM does not serve")
-    elif whole := sorted(_names(config.get("modules_to_save")) - {"classifier", "score"}):
-        yield broken(CONFIG, f"replaces whole modules ({', '.join(whole)}), which vLLM cannot")
-    if not files.path(WEIGHTS):
-        return
-    if not (shapes := files.shapes(WEIGHTS)):
-        yield broken(
-            WEIGHTS, "holds no tensors", "Save the adapter again, with its weights gathered."
-        )
-    elif fault := find_placeholders(WEIGHTS, shapes):
-        yield broken(WEIGHTS, fault.problem, fault.hint)
-    elif problem := _mismatch(shapes, base):
-        hint = "Serve it on the model that it was trained on."
-        yield broken(WEIGHTS, f"is for another model: {problem}", hint)
+        return [broken(CONFIG, f"is of the type {kind[:40]}, and vLLM serves only LoRA")]
+    if not isinstance(config.get("r"), int) or config["r"] < 1:
+        return [broken(CONFIG, "has no rank `r`", _SAVE_AGAIN)]
+    if missing := [key for key in ("lora_alpha", "target_modules") if key not in config]:
+        return [broken(CONFIG, f"has no `{missing[0]}`", _SAVE_AGAIN)]
+    faults = [
+        broken(CONFIG, f"has {what} (`{key}`), which vLLM does not serve")
+        for key, what in _VARIANTS.items()
+        if config.get(key)
+    ]
+    if config.get("bias", "none") != "none":
+        faults.append(broken(CONFIG, "trains the base's biases (`bias`), which vLLM cannot swap"))
+    if whole := sorted(_names(config.get("modules_to_save")) - {"classifier", "score"}):
+        problem = f"replaces whole modules ({', '.join(whole)}), which vLLM cannot"
+        faults.append(broken(CONFIG, problem))
+    start = config.get("init_lora_weights")
+    if isinstance(start, str) and start.lower() not in _PLAIN_STARTS:
+        problem = f"has `init_lora_weights` {start[:40]}, which vLLM does not serve"
+        hint = "PiSSA and its kin change the base's weights too. Merge the adapter into its base, "
+        hint += "or save it with PEFT's path_initial_model_for_weight_conversion. If the served "
+        hint += "base has the weights that it was trained on, set init_lora_weights to true."
+        faults.append(broken(CONFIG, problem, hint))
+    return faults
+
+
+def tensor_faults(shapes: Mapping[str, list[int]], config: Mapping[str, Any]) -> list[Fault]:
+    if not shapes:
+        hint = "Save the adapter again, with its weights gathered."
+        return [broken(WEIGHTS, "holds no tensors", hint)]
+    if fault := find_placeholders(WEIGHTS, shapes):
+        return [broken(WEIGHTS, fault.problem, fault.hint)]
+    for name in shapes:
+        if not (_FACTOR.fullmatch(name) or _WHOLE.fullmatch(name)):
+            return [broken(WEIGHTS, f"holds {name[:200]}, which is no LoRA tensor")]
+    for module, pair in pairs_in(shapes).items():
+        if len(pair) < 2:
+            problem = f"has only one of lora_A and lora_B for {module[:200]}"
+            return [broken(WEIGHTS, problem, _SAVE_AGAIN)]
+        # Fused experts have the rank once for each expert.
+        if len(pair["A"]) == 2 and "experts" not in module and pair["A"][0] not in _ranks(config):
+            problem = f"has rank {pair['A'][0]} for {module[:200]}, which {CONFIG} does not give"
+            return [broken(WEIGHTS, problem, f"Use the {CONFIG} that was saved with it.")]
+    return []
+
+
+def pairs_in(shapes: Mapping[str, list[int]]) -> dict[str, dict[str, list[int]]]:
+    """For each module, the shapes of its factors A and B."""
+    pairs: dict[str, dict[str, list[int]]] = {}
+    for name, shape in shapes.items():
+        if factor := _FACTOR.fullmatch(name):
+            pairs.setdefault(factor[1], {})[factor[2]] = shape
+    return pairs
+
+
+def trains_a_tower(weights: Path) -> bool:
+    """Training on text alone leaves the lora_B of a vision or audio tower at zero."""
+    if weights.name != WEIGHTS:
+        return False
+    header = local_header(weights)
+    with weights.open("rb") as file:
+        for name, tensor in json.loads(header[8:]).items():
+            if name.endswith(".lora_B.weight") and _TOWER.search(name):
+                start, end = tensor["data_offsets"]
+                file.seek(len(header) + start)
+                if file.read(end - start).strip(b"\0"):
+                    return True
+    return False
 
 
 def _names(value: object) -> set[str]:
     return set(map(str, value)) if isinstance(value, list) else set()
-
-
-def _mismatch(shapes: Mapping[str, list[int]], base: Mapping[str, Any]) -> str | None:
-    is_plain = base.get("model_type") in PLAIN_TYPES
-    text = base["text_config"] if isinstance(base.get("text_config"), dict) else base
-    if not (is_plain or text.get("model_type") in PLAIN_TYPES):
-        return None
-    parts = [(key, part) for key in shapes if (part := _PART.fullmatch(key))]
-    parts = [(key, part) for key, part in parts if LAYER.search(key) and len(shapes[key]) == 2]
-    if is_plain and parts and not any(re.match(r"(model\.)?layers\.", p[1]) for _, p in parts):
-        return f"{parts[0][0][:200]} and the rest match none of this one's modules, model.layers.*"
-    for key, part in parts:
-        if _OTHER_TOWER.search(key):
-            continue
-        layer = int(match[1]) if (match := LAYER.search(key)) else 0
-        if isinstance(depth := text.get("num_hidden_layers"), int) and layer >= depth:
-            return f"it has a layer {layer}, and this one has {depth} layers"
-        fields = _INPUTS | _PLAIN_INPUTS if part[3] == "A" else _OUTPUTS | _PLAIN_OUTPUTS
-        size, field = shapes[key][part[3] == "A"], fields.get(part[2], "")
-        if isinstance(text.get(field), int) and size != text[field]:
-            return f"its {field} is {size}, and this one's is {text[field]}"
-    return None

@@ -46,7 +46,7 @@ def check_files(files: FileSet, needs: Needs, name: str = "") -> Findings:
     if needs.role == "adapter":
         _require(files, findings, adapter.CONFIG)
         findings.config = files.mapping(adapter.CONFIG)
-        findings.faults += adapter.adapter_faults(files, needs.base_config)
+        findings.faults += adapter.adapter_faults(files)
         repair_texts(files, findings)
         return findings
     if findings.refused and not findings.weights:

@@ -1,0 +1,67 @@
+"""Compares an adapter with its base by their files' headers, before either is downloaded.
+
+The engine has the last word, since it knows the built model and the tensors' numbers.
+"""
+
+import re
+from collections.abc import Mapping
+
+from vllm_worker.errors import Blame
+from vllm_worker.store.measure import weight_headers
+from vllm_worker.store.needs import Fault, faults_error
+from vllm_worker.store.plan import Plan
+from vllm_worker.store.planning import read_config
+from vllm_worker.store.verify import adapter
+
+_HEADER_SECONDS = 5
+_UNPACKED_TYPES = ("F32", "F16", "BF16", "F8_E4M3")
+# What a name gains or loses with the class that was trained.
+_WRAPPER = re.compile(r"(?<![^.])(base_model|model|language_model)\.")
+_IN_A_LAYER = re.compile(r"([^\d]*\.)(\d+)\.")
+
+Shapes = Mapping[str, list[int]]
+
+
+def check_adapters(adapters: list[Plan], base: Plan | None) -> None:
+    if not adapters:
+        return
+    headers = weight_headers(base, _HEADER_SECONDS) if base else {}
+    is_whole = base is not None and len(headers) == len(base.findings.weights)
+    weights = {_WRAPPER.sub("", name): shape for name, shape in _shapes(headers, True).items()}
+    for plan in adapters:
+        config = read_config(plan, adapter.CONFIG)
+        faults = adapter.config_faults(config) if config else []
+        if shapes := _shapes(weight_headers(plan, _HEADER_SECONDS), False):
+            faults = faults or adapter.tensor_faults(shapes, config)
+            faults = faults or _faults_on_base(shapes, weights, is_whole)
+        if faults:
+            raise faults_error(f"{plan.reference} cannot be used", faults, "", Blame.DEPLOYMENT)
+
+
+def _shapes(headers: Mapping[str, Mapping[str, object]], hides_packed: bool) -> Shapes:
+    """A packed tensor's shape is not its module's, so it is given as empty."""
+    return {
+        name: tensor["shape"] if tensor.get("dtype") in _UNPACKED_TYPES or not hides_packed else []
+        for header in headers.values()
+        for name, tensor in header.items()
+        if isinstance(tensor, dict) and isinstance(tensor.get("shape"), list)
+    }
+
+
+def _faults_on_base(shapes: Shapes, weights: Shapes, is_whole: bool) -> list[Fault]:
+    layers = {found[0] for name in weights if (found := _IN_A_LAYER.match(name))}
+    for module, pair in adapter.pairs_in(shapes).items():
+        name = _WRAPPER.sub("", module)
+        layer = _IN_A_LAYER.match(name)
+        if is_whole and layer and layer[0] not in layers and f"{layer[1]}0." in layers:
+            return [_for_another_model(f"it has a layer {layer[2]}, and this one has none")]
+        ours, a, b = weights.get(f"{name}.weight", []), pair["A"], pair["B"]
+        # In any order, since embeddings and GPT-2's layers are stored transposed.
+        if len(ours) == len(a) == len(b) == 2 and sorted(ours) != sorted([b[0], a[1]]):
+            return [_for_another_model(f"its {name} is {[b[0], a[1]]}, and this one's is {ours}")]
+    return []
+
+
+def _for_another_model(problem: str) -> Fault:
+    hint = "Serve it on the model that it was trained on."
+    return adapter.broken(adapter.WEIGHTS, f"is for another model: {problem}", hint)
