@@ -9,9 +9,7 @@ from vllm_worker.store.needs import Fault, Findings, Needs
 from vllm_worker.store.verify.fileset import FileSet
 from vllm_worker.store.verify.repairs import repair_config
 
-# Families whose tensors are named and shaped as Llama's. Others are left to vLLM.
-PLAIN_TYPES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "olmo2")
-LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
+_LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
 _EMBEDDING, _DOWN = "model.embed_tokens.weight", "model.layers.0.mlp.down_proj.weight"
 _BODY = re.compile(r"model\.(embed_tokens|layers|norm)\.")
 _INDEX = "model.safetensors.index.json"
@@ -126,7 +124,7 @@ def _shards_named_by_index(files: FileSet, findings: Findings, depth: int) -> se
 
 def _count_layers(tensors: Iterable[str], enough: int) -> int:
     layers: set[int] = set()
-    for match in filter(None, map(LAYER.search, tensors)):
+    for match in filter(None, map(_LAYER.search, tensors)):
         layers.add(int(match[1]))
         if len(layers) >= enough:
             break
