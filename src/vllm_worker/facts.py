@@ -150,7 +150,8 @@ def _installed(package: str) -> list[str]:
 
 def _installation_key() -> str:
     digest = hashlib.sha256(" ".join(_installed("vllm") + _installed("transformers")).encode())
-    digest.update((Path(__file__).parent / "engine" / "describe.py").read_bytes())
+    for name in ("describe.py", "request_fields.py"):
+        digest.update((Path(__file__).parent / "engine" / name).read_bytes())
     return digest.hexdigest()[:16]
 
 

@@ -45,6 +45,7 @@ def parts(count):
             4096,
             "MAX_JOB_SEQUENCES",
         ),
+        (lambda n: {"prompt": "a"} | dict.fromkeys(map(str, range(n - 1)), 1), 1000, None),
         (lambda n: PROMPT | {"stop": "a" * (n - 2)}, 64_000, None),
         (lambda n: PROMPT | {"other": nested(n - 1, {"a": 1}, "a")}, 100, None),
     ],
@@ -85,7 +86,7 @@ def required(count):
 @pytest.mark.parametrize(
     ("make", "most"),
     [
-        (lambda n: PROMPT | {"stop": list(map(str, range(n)))}, 4),
+        (lambda n: PROMPT | {"stop": list(map(str, range(n)))}, 128),
         (lambda n: PROMPT | {"bad_words": [f"w{at}" for at in range(n)]}, 64),
         (lambda n: PROMPT | {"logprobs": n}, 20),
         (lambda n: PROMPT | {"guided_json": nested(n, {"type": "null"}, "items")}, 64),

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import dataclasses
-import importlib
 import json
 import os
 import sys
@@ -15,14 +14,7 @@ from typing import Any
 from vllm_worker.facts import FORMAT, Flag, Kind
 from vllm_worker.flag_names import FlagName
 
-_REQUEST_MODELS = {
-    "/v1/completions": ("openai.completion", "CompletionRequest"),
-    "/v1/chat/completions": ("openai.chat_completion", "ChatCompletionRequest"),
-    "/v1/responses": ("openai.responses", "ResponsesRequest"),
-    "/v1/messages": ("anthropic", "AnthropicMessagesRequest"),
-}
 _BOUNDS = {"ge": "minimum", "gt": "above", "le": "maximum", "lt": "below"}
-_JSON_TYPES = {"string", "integer", "number", "boolean", "array", "object", "null"}
 # Its choices are those of the device at hand, and facts are made without one.
 _DEVICE_DEPENDENT = {FlagName.MM_PROCESSOR_DEVICE}
 
@@ -36,13 +28,15 @@ def describe() -> dict[str, Any]:
     from vllm.transformers_utils.chat_templates.registry import CHAT_TEMPLATES_DIR
     from vllm.transformers_utils.config import _CONFIG_REGISTRY
 
+    from vllm_worker.engine.request_fields import request_fields
+
     parser = make_parser()  # first, because it loads the plugins that add to the registries
     return {
         "format": FORMAT,
         "vllm_version": vllm.__version__,
         "flags": [dataclasses.asdict(flag) for flag in _flags(parser)],
         "sampling_params": [n for n in SamplingParams.__struct_fields__ if not n.startswith("_")],
-        "request_fields": {route: _fields(*model) for route, model in _REQUEST_MODELS.items()},
+        "request_fields": request_fields(parser.parse_args([])),
         "architectures": sorted(ModelRegistry.get_supported_archs()),
         "model_types": sorted({*CONFIG_MAPPING_NAMES, *_CONFIG_REGISTRY}),
         **_quantization_facts(),
@@ -193,24 +187,6 @@ def _plain(value: Any) -> Any:
     if value is argparse.SUPPRESS or not isinstance(value, bool | int | float | str | list):
         return None
     return value
-
-
-def _fields(package: str, name: str) -> dict[str, list[str]]:
-    model = getattr(importlib.import_module(f"vllm.entrypoints.{package}.protocol"), name)
-    schema = model.model_json_schema()
-    definitions = schema.get("$defs", {})
-    return {
-        field: sorted(_json_types(shape, definitions))
-        for field, shape in schema["properties"].items()
-    }
-
-
-def _json_types(shape: dict[str, Any], definitions: dict[str, Any]) -> set[str]:
-    if "$ref" in shape:
-        return _json_types(definitions[shape["$ref"].rpartition("/")[2]], definitions)
-    if members := shape.get("anyOf") or shape.get("oneOf"):
-        return {name for member in members for name in _json_types(member, definitions)}
-    return {shape["type"]} if "type" in shape else _JSON_TYPES
 
 
 if __name__ == "__main__":

@@ -33,6 +33,9 @@ def _import(version: str) -> None:
         quick_start.install()
     try:
         with quick_start.importing_without_collections():
+            from vllm_worker.engine.front.stop_strings import allow_more_stop_strings
+
+            allow_more_stop_strings()
             importlib.import_module("vllm_worker.engine.async_engine")
     except Exception as error:
         logger.error("vLLM could not be imported", exc_info=error)
