@@ -109,6 +109,30 @@ def test_adapters_are_still_read_and_applied_where_they_are_checked() -> None:
     for name in ("compute_prompt_logprobs", "compute_prompt_token_id_logprobs"):
         taken = list(inspect.signature(getattr(PromptLogprobsWorker, name)).parameters)
         assert taken[1:3] == ["logits_fn", "hidden_states"]
+def test_the_checks_of_rope_weights_and_nan_sit_where_vllm_passes() -> None:
+    import vllm
+
+    needed = {
+        "config/model.py": ["hf_config = get_config("],
+        "model_executor/model_loader/base_loader.py": ["self.load_weights(model, model_config)"],
+        "model_executor/model_loader/default_loader.py": ["self.enable_weights_track"],
+        "v1/worker/gpu/sample/sampler.py": ["get_num_nans(logits)", "VLLM_COMPUTE_NANS_IN_LOGITS"],
+        "v1/worker/gpu/spec_decode/rejection_sampler.py": ["get_num_nans(logits)"],
+        "v1/worker/gpu/model_runner.py": ["def sample(", "return sampler_output,"],
+        "v1/worker/gpu/input_batch.py": ["cu_num_logits: torch.Tensor"],
+        "v1/core/sched/scheduler.py": ["num_nans_in_logits=request.num_nans_in_logits"],
+        "v1/engine/async_llm.py": [
+            "output_processor.process_outputs(",
+            "EngineGenerateError() from e",
+        ],
+    }
+    root = Path(vllm.__file__).parent
+    if (root / "v1/worker/gpu_model_runner.py").exists():  # gone by 0.35
+        needed["v1/worker/gpu_model_runner.py"] = ["def _sample(", "count_nans_per_row(logits)"]
+        needed["v1/spec_decode/metadata.py"] = ["cu_num_sampled_tokens"]
+    for path, pieces in needed.items():
+        text = (root / path).read_text()
+        assert [piece for piece in pieces if piece not in text] == [], path
 
 
 def test_a_model_class_can_be_inspected_ahead_of_time() -> None:
