@@ -133,6 +133,15 @@ def test_the_checks_of_rope_weights_and_nan_sit_where_vllm_passes() -> None:
     for path, pieces in needed.items():
         text = (root / path).read_text()
         assert [piece for piece in pieces if piece not in text] == [], path
+def test_every_chat_and_prompt_still_passes_our_checks() -> None:
+    from vllm.renderers.online_renderer import OnlineRenderer
+    from vllm.tokenizers.hf import CachedHfTokenizer
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    assert "AutoTokenizer.from_pretrained(" in inspect.getsource(CachedHfTokenizer)
+    assert "self.preprocess_chat(" in inspect.getsource(OnlineRenderer)
+    assert "renderer.render_chat_async(" in inspect.getsource(OnlineRenderer)
+    assert "self.add_request(" in inspect.getsource(AsyncLLM.generate)
 
 
 def test_a_model_class_can_be_inspected_ahead_of_time() -> None:
