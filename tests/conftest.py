@@ -3,12 +3,17 @@ from collections.abc import Iterator
 import pytest
 
 from testbed.harness import Endpoint
+from testbed.tokenizers import template_with_tools
 
 
 @pytest.fixture(scope="session")
 def endpoint() -> Iterator[Endpoint]:
     """One real worker, shared by every test that leaves it as it found it."""
-    with Endpoint(ENABLE_AUTO_TOOL_CHOICE="true", TOOL_CALL_PARSER="hermes") as running:
+    with Endpoint(
+        ENABLE_AUTO_TOOL_CHOICE="true",
+        TOOL_CALL_PARSER="hermes",
+        CUSTOM_CHAT_TEMPLATE=template_with_tools(),
+    ) as running:
         yield running.wait_ready()
 
 

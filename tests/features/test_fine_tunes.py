@@ -18,6 +18,7 @@ from tests.support import COMMAND, Process, free_port
 pytestmark = pytest.mark.engine
 
 ASK = {"prompt": "The capital of France is", "max_tokens": 2, "temperature": 0, "logprobs": 2}
+PLAIN_TURNS = "{% for m in messages %}Q: {{ m.content }}{% endfor %} A:"
 
 
 def logprobs(worker, model=None):
@@ -48,6 +49,7 @@ def worker(volume, hub):
     (folder / "generation_config.json").write_text('{"eos_token_id": 2, "temperature": 0.7,}')
     (folder / INDEX).write_bytes(as_json(weight_map={"a": "model-00001-of-00004.safetensors"}))
     write_adapter(volume / "wide", 1, rank=64)
+    (volume / "wide/tokenizer_config.json").write_bytes(as_json(chat_template=PLAIN_TURNS))
     with Endpoint(
         MODEL_NAME="/workspace/a-run/out",
         BASE_PATH=str(volume),
@@ -102,6 +104,33 @@ def test_every_route_that_takes_a_model_takes_an_adapter(worker, volume, route, 
     assert output_of(worker, {"route": route, "body": body | {"model": name}})["model"] == name
 
 
+def prompt_of(worker, model):
+    body = {"messages": QUESTION, "model": model}
+    tokens = output_of(worker, {"route": "/tokenize", "body": body})["tokens"]
+    assert output_of(worker, body | {"max_tokens": 1})["usage"]["input"] == len(tokens)
+    return output_of(worker, {"route": "/detokenize", "body": {"tokens": tokens}})["prompt"]
+
+
+def test_an_adapter_brings_its_own_chat_template_from_every_source(worker, volume, hub, tmp_path):
+    asked = QUESTION[0]["content"]
+    assert prompt_of(worker, "wide") == f"Q: {asked} A:"
+    write_adapter(folder := volume / "shelf/styled")
+    assert prompt_of(worker, "styled") == prompt_of(worker, None)
+    (folder / "chat_template.jinja").write_text(PLAIN_TURNS.replace("Q:", "Ask:"))
+    assert prompt_of(worker, "styled") == f"Ask: {asked} A:"
+    (tmp_path / "chat_template.jinja").write_text(PLAIN_TURNS.replace("Q:", "Say:"))
+    hub.publish("acme/styled", write_adapter(tmp_path))
+    assert prompt_of(worker, "acme/styled") == f"Say: {asked} A:"
+
+
+def test_an_adapters_broken_template_fails_only_its_own_chats(worker, volume):
+    write_adapter(folder := volume / "shelf/garbled")
+    (folder / "chat_template.jinja").write_text("{% if")
+    error = error_of(worker.runsync({"messages": QUESTION, "model": "garbled"}))
+    assert (error["code"], "garbled" in error["message"]) == ("chat_template_unusable", True)
+    assert logprobs(worker, "garbled") != logprobs(worker)
+
+
 def test_an_adapter_that_matches_no_module_is_refused_and_harms_no_one(worker, volume):
     before = logprobs(worker)
     write_adapter(volume / "shelf/astray", module="model.layers.0.attention.o_proj")
@@ -114,6 +143,8 @@ def test_an_adapter_that_matches_no_module_is_refused_and_harms_no_one(worker, v
 def test_an_adapter_as_the_model_and_others_on_demand_over_http(worker, volume, hub, tmp_path):
     """Its base has the weights of `worker`'s model."""
     base = write_small_model(tmp_path / "base")
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own/chat_template.jinja").write_text(PLAIN_TURNS)
     files = write_adapter(tmp_path / "own", 1, rank=64, base_model_name_or_path=base)
     hub.publish("acme/runs", {f"a/final/{name}": path for name, path in files.items()})
     write_adapter(volume / "shelf/both", 4)
@@ -134,6 +165,11 @@ def test_an_adapter_as_the_model_and_others_on_demand_over_http(worker, volume, 
             [choice] = client.post("/v1/completions", json=ASK | {"model": ours}).json()["choices"]
             expected = json.loads(logprobs(worker, theirs))[0]
             assert choice["logprobs"]["top_logprobs"][0] == pytest.approx(expected, abs=1e-3)
+        chat = {"messages": QUESTION, "max_tokens": 1}
+        usage = client.post("/v1/chat/completions", json=chat).json()["usage"]
+        assert (
+            usage["prompt_tokens"] == output_of(worker, chat | {"model": "wide"})["usage"]["input"]
+        )
         assert client.post("/v1/completions", json=ASK | {"model": "none"}).status_code == 404
 
 

@@ -37,6 +37,7 @@ from vllm_worker.engine.patches.inspection import (
 )
 from vllm_worker.engine.patches.rope_settings import keeping_the_models_rope
 from vllm_worker.engine.patches.spawning import spawning_if_need_be
+from vllm_worker.engine.prompts.start_check import check_tokenizer_of
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.job_limits import JobLimits
 from vllm_worker.logs import mask_secrets
@@ -140,6 +141,7 @@ class Engine:
             engine_args = AsyncEngineArgs.from_cli_args(args)
             cli_args.propagate_flash_late_interaction(args, engine_args)
             config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+        check_tokenizer_of(config.model_config)
         phase_done("configure")
 
         loop = asyncio.get_running_loop()

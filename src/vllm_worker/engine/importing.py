@@ -5,7 +5,7 @@ import logging
 
 from vllm_worker.engine.child_faults import Cause
 from vllm_worker.engine.faults import explain_start_failure
-from vllm_worker.engine.patches import quick_start
+from vllm_worker.engine.patches import quick_start, tokenizer_label
 from vllm_worker.engine.patches.transformers_index import use_index
 from vllm_worker.engine.prepare import BAKED
 from vllm_worker.engine.versions import is_tested, unsupported
@@ -29,6 +29,7 @@ def import_vllm(version: str) -> None:
 
 def _import(version: str) -> None:
     use_index(BAKED)
+    tokenizer_label.install()
     if is_tested(version):
         quick_start.install()
     try:

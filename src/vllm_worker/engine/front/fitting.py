@@ -13,6 +13,7 @@ from vllm_worker.engine.front.refusing import handle_our_error
 from vllm_worker.engine.front.responses import keep_responses
 from vllm_worker.engine.front.tokenizing import bound_tokenizing, give_heavy_jobs_a_thread
 from vllm_worker.engine.front.validating import stop_at_first_faults
+from vllm_worker.engine.prompts.chats import Chats
 from vllm_worker.errors import WorkerError
 from vllm_worker.job_limits import JobLimits
 
@@ -30,6 +31,8 @@ def fit_front(app: Any, llm: Any, limits: JobLimits) -> App:
     # Such a model's pictures are processed on that thread too, with a cache that allows only one.
     is_one_lane = model.is_multimodal_model and model.runner_type == "pooling"
     give_heavy_jobs_a_thread(llm.renderer, is_one_lane=is_one_lane)
+    if llm.renderer.tokenizer is not None:
+        Chats(llm, app.state)
     Generating(llm, limits, MediaBudget(limits) if model.is_multimodal_model else None)
     if responses := getattr(app.state, "openai_serving_responses", None):
         keep_responses(responses, owner_decided=envs.is_set("VLLM_ENABLE_RESPONSES_API_STORE"))
