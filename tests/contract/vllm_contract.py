@@ -142,6 +142,19 @@ def test_every_chat_and_prompt_still_passes_our_checks() -> None:
     assert "self.preprocess_chat(" in inspect.getsource(OnlineRenderer)
     assert "renderer.render_chat_async(" in inspect.getsource(OnlineRenderer)
     assert "self.add_request(" in inspect.getsource(AsyncLLM.generate)
+def test_a_reasoning_parser_leaves_a_plain_answer_in_content(tmp_path: Path) -> None:
+    from vllm.tokenizers import get_tokenizer
+
+    from testbed.tokenizers import write_tokenizer
+    from vllm_worker.engine.parsers.candidates import new_parser_class
+    from vllm_worker.engine.parsers.reading import Reading, read
+    from vllm_worker.engine.parsers.samples import Sample
+
+    tokenizer = get_tokenizer(write_tokenizer(tmp_path, "<think></think>"))
+    parser = new_parser_class(tokenizer, None, "qwen3")
+    for thought, reasoning in (("", ""), ("<think>Hm.</think>", "Hm.")):
+        sample = Sample("Name a capital.", thought + REPLY, False, {})
+        assert read(parser, tokenizer, sample) == [Reading(reasoning, REPLY, [])] * 2
 
 
 def test_a_model_class_can_be_inspected_ahead_of_time() -> None:

@@ -5,6 +5,7 @@ from typing import Any
 from vllm import envs
 
 from vllm_worker.engine.call import App
+from vllm_worker.engine.front.answers import keep_answers
 from vllm_worker.engine.front.audio import taking_audio_as_json
 from vllm_worker.engine.front.generating import Generating
 from vllm_worker.engine.front.media import MediaBudget
@@ -24,6 +25,7 @@ def fit_front(app: Any, llm: Any, limits: JobLimits) -> App:
     add_model_route(app)
     app.add_exception_handler(WorkerError, handle_our_error)
     stop_at_first_faults(app)
+    keep_answers(app)
     # Not in the environment, which vLLM hashes: a change of this limit would compile again.
     if not envs.is_set("VLLM_MAX_COMPLETION_PROMPTS"):
         envs.VLLM_MAX_COMPLETION_PROMPTS = limits.max_job_sequences
