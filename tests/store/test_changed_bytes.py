@@ -21,9 +21,10 @@ from testbed.made_up_models import (
 from testbed.sources import zero_some
 from tests.support import COMMAND, with_mounts
 from vllm_worker.cli import main
-from vllm_worker.errors import Blame
+from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.startup.model_files import open_store
-from vllm_worker.store import HubRepo, Needs, checksum
+from vllm_worker.store import Access, HubRepo, Needs, checksum
+from vllm_worker.store.adapter_sources import AdapterSources, Base
 from vllm_worker.store.audit import Audit, ChangedFiles
 from vllm_worker.store.checksum import Checksum
 
@@ -177,6 +178,17 @@ def test_adapters_and_files_that_only_a_models_code_opens_count_too(machine, hub
     flags = machine.resolve(LORA_MODULES="a=acme/lora").flags
     assert read(flags["model"]) == tiny_model() | extras
     assert read(flags["lora_modules"][0]["path"]) == adapter
+
+
+def test_a_fetched_adapter_that_is_loaded_on_demand_is_held_to_its_hash(machine, hub):
+    weights = "adapter_model.safetensors"
+    hub.publish("acme/lora", {"adapter_config.json": as_json(r=8), weights: safetensors()})
+    assert main(["fetch", "acme/lora", "--local-dir", str(machine.root)]) == 0
+    sources = AdapterSources([str(machine.root / "acme")], Access(), Base({}, (), 8))
+    sources.fetch(sources.find("lora"), machine.root / "first")
+    zero_some(machine.root / "acme/lora" / weights)
+    with pytest.raises(WorkerError, match="does not have the checksum"):
+        sources.fetch(sources.find("lora"), machine.root / "second")
 
 
 def test_a_fetched_folder_is_refused_until_it_is_fetched_again(machine, hub, hashed):

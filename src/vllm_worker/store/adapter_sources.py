@@ -24,6 +24,7 @@ from vllm_worker.store.reference import Folder, parse_reference
 from vllm_worker.store.verify import adapter
 from vllm_worker.store.verify.check import check_files
 from vllm_worker.store.verify.fileset import Copy, FileSet, scan
+from vllm_worker.store.verify.hashes import CHANGED, in_folder
 
 MAX_ADAPTER_BYTES = 8 * 10**9
 _NAME = re.compile(r"\w[\w.+=@-]*(/\w[\w.+=@-]*)*", re.ASCII)
@@ -121,6 +122,9 @@ class AdapterSources:
                 if found.folder and (found.folder / name).is_file():
                     (target / name).parent.mkdir(exist_ok=True)
                     shutil.copyfile(found.folder / name, target / name)
+                    known = in_folder(found.folder, name)
+                    if known and not known.checksum.fits(target / name):
+                        raise unusable(found.name, f"its {name} {CHANGED}.", "Download it again.")
             self._check(found.name, target)
         except OSError as error:
             raise disk_error(found.name, found.size, {"local disk": error}) from error
