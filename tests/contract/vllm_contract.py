@@ -109,6 +109,8 @@ def test_adapters_are_still_read_and_applied_where_they_are_checked() -> None:
     for name in ("compute_prompt_logprobs", "compute_prompt_token_id_logprobs"):
         taken = list(inspect.signature(getattr(PromptLogprobsWorker, name)).parameters)
         assert taken[1:3] == ["logits_fn", "hidden_states"]
+
+
 def test_the_checks_of_rope_weights_and_nan_sit_where_vllm_passes() -> None:
     import vllm
 
@@ -133,6 +135,8 @@ def test_the_checks_of_rope_weights_and_nan_sit_where_vllm_passes() -> None:
     for path, pieces in needed.items():
         text = (root / path).read_text()
         assert [piece for piece in pieces if piece not in text] == [], path
+
+
 def test_every_chat_and_prompt_still_passes_our_checks() -> None:
     from vllm.renderers.online_renderer import OnlineRenderer
     from vllm.tokenizers.hf import CachedHfTokenizer
@@ -142,6 +146,8 @@ def test_every_chat_and_prompt_still_passes_our_checks() -> None:
     assert "self.preprocess_chat(" in inspect.getsource(OnlineRenderer)
     assert "renderer.render_chat_async(" in inspect.getsource(OnlineRenderer)
     assert "self.add_request(" in inspect.getsource(AsyncLLM.generate)
+
+
 def test_a_reasoning_parser_leaves_a_plain_answer_in_content(tmp_path: Path) -> None:
     from vllm.tokenizers import get_tokenizer
 

@@ -184,7 +184,7 @@ def test_a_fetched_adapter_that_is_loaded_on_demand_is_held_to_its_hash(machine,
     weights = "adapter_model.safetensors"
     hub.publish("acme/lora", {"adapter_config.json": as_json(r=8), weights: safetensors()})
     assert main(["fetch", "acme/lora", "--local-dir", str(machine.root)]) == 0
-    sources = AdapterSources([str(machine.root / "acme")], Access(), Base({}, (), 8))
+    sources = AdapterSources([str(machine.root / "acme")], Access(), Base((), 8))
     sources.fetch(sources.find("lora"), machine.root / "first")
     zero_some(machine.root / "acme/lora" / weights)
     with pytest.raises(WorkerError, match="does not have the checksum"):

@@ -20,6 +20,7 @@ from vllm_worker.engine.parsers.reasoning_trials import choose_reasoning_parser
 from vllm_worker.engine.parsers.samples import Sampler
 from vllm_worker.engine.parsers.subject import GPT_OSS, Choice, Subject
 from vllm_worker.engine.parsers.tool_trials import choose_tool_parser
+from vllm_worker.engine.patches import tokenizer_label
 
 
 def choose(subject: Subject) -> Choice:
@@ -75,6 +76,7 @@ def _quietly() -> Iterator[None]:
 
 
 if __name__ == "__main__":
+    tokenizer_label.install()
     with os.fdopen(os.dup(sys.stdout.fileno()), "w") as answer:
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # vLLM logs to stdout
         json.dump(dataclasses.asdict(choose(Subject(**json.load(sys.stdin)))), answer)
