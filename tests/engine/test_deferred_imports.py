@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from testbed.harness import worker_environment
-from vllm_worker.engine.patches.import_hooks import defer_import
+from vllm_worker.engine.patches.import_hooks import defer_import, patch_module
 
 _ON_VLLM = """
 import sys, numpy
@@ -49,3 +49,10 @@ def test_vllm_is_imported_without_scipy_and_can_still_resample_with_it():
     output = subprocess.check_output(command, env=worker_environment(), text=True)
     assert "loaded: False False\n" in output
     assert "samples: 1600\n" in output
+
+
+def test_every_patch_of_one_module_is_applied(write_importer):
+    write_importer("applied = []")
+    for name in ("first", "second"):
+        patch_module("importer", lambda module, name=name: module.applied.append(name))
+    assert sorted(__import__("importer").applied) == ["first", "second"]

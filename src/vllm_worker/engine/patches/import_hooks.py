@@ -74,10 +74,14 @@ class _Finder(importlib.abc.MetaPathFinder):
         if spec is None or spec.loader is None:
             return None
         execute = spec.loader.exec_module
+        # Python asks no further finder, so this one runs the other hooks of the module too.
+        hooks = [f._hook for f in sys.meta_path if isinstance(f, _Finder) and f._name == name]
 
-        def execute_in_hook(module: ModuleType) -> None:
-            with self._hook(module):
+        def execute_in_hooks(module: ModuleType) -> None:
+            with contextlib.ExitStack() as entered:
+                for hook in reversed(hooks):
+                    entered.enter_context(hook(module))
                 execute(module)
 
-        spec.loader.exec_module = execute_in_hook
+        spec.loader.exec_module = execute_in_hooks
         return spec  # type: ignore[no-any-return]
