@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import sys
 from pathlib import Path
@@ -88,7 +89,8 @@ def _reserve_stdout() -> TextIO:
 async def _run(program: Program, job: dict[str, Any]) -> dict[str, Any]:
     starter = Starter(program)
     await starter.ready()
-    # The job's log line would land in the middle of the text, and the result says the same.
+    # vLLM's throughput figures and the job's log line would land in the middle of the text.
+    logging.getLogger("vllm.v1.metrics.loggers").setLevel(logging.WARNING)
     handling = Handling(program.handler, starter.ready, program.is_stock, logs_jobs=False)
     aggregate = handling.new_aggregate()
     print(file=sys.stderr)
