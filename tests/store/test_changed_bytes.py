@@ -18,6 +18,7 @@ from testbed.made_up_models import (
     without,
     write,
 )
+from testbed.real_models import write_adapter
 from testbed.sources import zero_some
 from tests.support import COMMAND, with_mounts
 from vllm_worker.cli import main
@@ -168,7 +169,8 @@ def test_a_changed_small_file_is_seen_by_doctor_fetched_again_and_kept(
 
 def test_adapters_and_files_that_only_a_models_code_opens_count_too(machine, hub):
     extras = {"sparse_linear.pt": safetensors(1), "labels.txt": b"one two three four"}
-    adapter = {"adapter_config.json": as_json(r=8), "adapter_model.safetensors": safetensors()}
+    write_adapter(machine.root / "trained")
+    adapter = read(machine.root / "trained")
     hub.publish(REPO, tiny_model() | extras)
     hub.publish("acme/lora", adapter)
     *_, weights = machine.resolve(LORA_MODULES="a=acme/lora").weight_files
@@ -182,7 +184,7 @@ def test_adapters_and_files_that_only_a_models_code_opens_count_too(machine, hub
 
 def test_a_fetched_adapter_that_is_loaded_on_demand_is_held_to_its_hash(machine, hub):
     weights = "adapter_model.safetensors"
-    hub.publish("acme/lora", {"adapter_config.json": as_json(r=8), weights: safetensors()})
+    hub.publish("acme/lora", write_adapter(machine.root / "trained"))
     assert main(["fetch", "acme/lora", "--local-dir", str(machine.root)]) == 0
     sources = AdapterSources([str(machine.root / "acme")], Access(), Base((), 8))
     sources.fetch(sources.find("lora"), machine.root / "first")
