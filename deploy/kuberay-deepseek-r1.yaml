@@ -1,5 +1,7 @@
 # DeepSeek-R1 at tensor parallel 16: two nodes with 8 GPUs of 80 GB or more each.
 # It needs the KubeRay operator, 1.1 or later, and has not been run: vLLM on Ray needs GPUs.
+# First make the key that callers will send:
+#   kubectl create secret generic deepseek-r1 --from-literal=api-key="$(openssl rand -hex 24)"
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:
@@ -46,6 +48,7 @@ spec:
               # The head's start includes waiting for the other node's download.
               - {name: VLLM_STARTUP_TIMEOUT, value: "7200"}
               - {name: PORT, value: "8000"}
+              - {name: API_KEY, valueFrom: {secretKeyRef: {name: deepseek-r1, key: api-key}}}
             volumeMounts: &mounts
               - {name: models, mountPath: /models}
               - {name: cache, mountPath: /var/cache/vllm-worker}

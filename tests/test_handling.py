@@ -142,14 +142,16 @@ async def test_an_uncaught_worker_error_is_the_stock_handlers(in_group):
 
 
 @pytest.mark.parametrize("kind", [ValueError, SystemExit, StopIteration, asyncio.CancelledError])
-async def test_any_other_exception_is_told_to_the_caller_and_its_text_is_not_logged(kind, caplog):
+async def test_any_other_exception_is_named_to_the_caller_and_the_prompt_is_not_logged(
+    kind, caplog
+):
     def handler(job):
         raise kind(job["input"]["prompt"])
 
     error = await failure(handler)
     assert (error.code, error.to_dict()["retryable"]) == ("handler_error", False)
     assert kind is not ValueError or "test_handling.py:" in error.message
-    assert kind is not ValueError or SHORT["prompt"] in error.message
+    assert SHORT["prompt"] not in error.message
     assert SHORT["prompt"] not in caplog.text
     assert log_line(caplog)["outcome"] == "handler_error"
 

@@ -82,7 +82,9 @@ def test_serve_passes_its_handler_on(tmp_path):
         serve.wait_log("local endpoint")
         url = f"http://127.0.0.1:{port}/v2/local/runsync"
         reply = httpx.post(url, json={"input": GREEDY}, timeout=60, trust_env=False).json()
-    assert "from my file" in error_of(reply)["message"]
+        assert "LookupError: from my file" in serve.stderr
+    assert "LookupError at mine.py:1" in error_of(reply)["message"]
+    assert "from my file" not in reply["error"]
 
 
 def test_http_mode_does_not_serve_past_a_handler():

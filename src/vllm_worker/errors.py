@@ -1,11 +1,16 @@
 """An error is data: what happened, how to fix it, and whose fault it is."""
 
 import json
+import logging
 from enum import StrEnum
 from typing import Any
 
 from vllm_worker.codes import Code
-from vllm_worker.logs import mask_secrets
+from vllm_worker.privacy.addresses import hide_addresses, without_owners_parts
+from vllm_worker.privacy.secrets import mask_secrets
+from vllm_worker.privacy.tracebacks import safe_traceback
+
+logger = logging.getLogger(__name__)
 
 
 class Blame(StrEnum):
@@ -30,7 +35,7 @@ _STATUS: dict[str, int] = {
 
 
 class WorkerError(Exception):
-    """No secret of the environment gets into one, so it is safe to log or send as it is."""
+    """No secret of the environment gets into one. Callers get `to_dict`, which says less still."""
 
     def __init__(
         self,
@@ -42,8 +47,8 @@ class WorkerError(Exception):
     ) -> None:
         self.status = status or _STATUS.get(code, 400 if blame is Blame.REQUEST else 503)
         self.code = code
-        self.message = mask_secrets(message)
-        self.hint = mask_secrets(hint)
+        self.message = mask_secrets(message, keeps_queries=blame is Blame.REQUEST)
+        self.hint = mask_secrets(hint, keeps_queries=blame is Blame.REQUEST)
         self.blame = blame
         # All go to `args`, so the error can be pickled across processes.
         super().__init__(code, self.message, self.hint, blame, self.status)
@@ -56,7 +61,20 @@ class WorkerError(Exception):
         message = f"{subject}: {self.message}"
         return WorkerError(self.code, message, self.hint, self.blame, self.status)
 
+    def for_callers(self) -> "WorkerError":
+        message, hint = without_owners_parts(self.message), without_owners_parts(self.hint)
+        if (message, hint) != (self.message, self.hint):
+            hint = f"{hint} The worker's log says more.".lstrip()
+        if self.blame is not Blame.REQUEST:  # else an address in it is the caller's own
+            message, hint = hide_addresses(message), hide_addresses(hint)
+        if (message, hint) == (self.message, self.hint):
+            return self
+        return WorkerError(self.code, message, hint, self.blame, self.status)
+
     def to_dict(self) -> dict[str, Any]:
+        return self.for_callers().to_owners_dict()
+
+    def to_owners_dict(self) -> dict[str, Any]:
         return {
             "code": self.code,
             "message": self.message,
@@ -67,3 +85,11 @@ class WorkerError(Exception):
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict())
+
+
+def internal_error(error: BaseException) -> WorkerError:
+    """Logs a bug of the worker's own, and words it for the caller."""
+    logger.error("the worker hit an unexpected error\n%s", safe_traceback(error))
+    message = f"The worker hit an unexpected {type(error).__name__}."
+    hint = "The worker's log has the traceback; please report it."
+    return WorkerError(Code.INTERNAL_ERROR, message, hint, Blame.REQUEST)

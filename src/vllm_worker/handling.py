@@ -2,12 +2,13 @@
 
 import contextlib
 import json
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+import logging
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from vllm_worker import user_code
-from vllm_worker.errors import WorkerError
+from vllm_worker.errors import WorkerError, internal_error
 from vllm_worker.jobs import Aggregate
 from vllm_worker.jobs.json_text import read_json
 from vllm_worker.jobs.refusals import invalid
@@ -15,6 +16,8 @@ from vllm_worker.logs import logged_job_id
 from vllm_worker.running_job import RunningJob, current_job
 from vllm_worker.runpod_queue import Result, Unread
 from vllm_worker.worker import Worker
+
+logger = logging.getLogger(__name__)
 
 Job = Mapping[str, Any]
 _DONE = object()
@@ -34,8 +37,8 @@ class Handling:
         """Yields a stream's outputs, or one Result. Raises WorkerError to fail the job."""
         outer = current_job.get()
         logged_job_id.set(job.get("id"))  # each job has a task of its own
-        with RunningJob(job.get("id"), logged=self.logs_jobs) as running:
-            worker = await self.get_worker()
+        with RunningJob(job.get("id"), logged=self.logs_jobs) as running, _coding_our_bugs():
+            worker = await self._worker()
             running.limit_to(worker.settings.request_timeout)
             if "input" not in job:
                 raise invalid('The job has no "input".', 'Send {"input": {...}}.')
@@ -45,8 +48,9 @@ class Handling:
             output = None
             try:
                 async with contextlib.aclosing(self._outputs(job, running)) as outputs:
-                    async for output in outputs:
-                        yield output
+                    with _coding_our_bugs():
+                        async for output in outputs:
+                            yield output
             except WorkerError as error:
                 # Readers of the engine's own stream expect its form of error event.
                 relayed = self.is_stock or (output is not None and output is running.last_output)
@@ -57,6 +61,14 @@ class Handling:
                 raise
             finally:
                 current_job.set(outer)
+
+    async def _worker(self) -> Worker:
+        try:
+            return await self.get_worker()
+        except WorkerError as error:
+            if error.for_callers() is not error:
+                logger.error("%s", error)
+            raise
 
     async def _outputs(self, job: Job, running: RunningJob) -> AsyncGenerator[Any, None]:
         if self.is_stock:
@@ -79,6 +91,17 @@ class Handling:
                         yield _result_of({"error": output["error"]}, running)
                         return
                     yield output
+
+
+@contextlib.contextmanager
+def _coding_our_bugs() -> Iterator[None]:
+    """The SDK's own loop would send the caller any other exception's text and traceback."""
+    try:
+        yield
+    except WorkerError:
+        raise
+    except Exception as error:
+        raise internal_error(error) from None
 
 
 def _result_of(value: Any, running: RunningJob) -> Result:

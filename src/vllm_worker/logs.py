@@ -1,35 +1,18 @@
-"""Log set-up, and the masking of secrets in any text that leaves the process."""
+"""Log set-up."""
 
 import json
 import logging
-import re
 import sys
 import warnings
 from contextvars import ContextVar
 
 from vllm_worker import environment
+from vllm_worker.privacy.secrets import mask_secrets
 
-_SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY|SECRET_KEY)$")
-_URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]+(?=@)")
-# Masking anything shorter would garble ordinary words.
-_SHORTEST_SECRET = 8
 QUIET = "_WORKER_QUIET"
 _SDK_LEVELS = {"WARNING": "WARN", "CRITICAL": "ERROR"}
 
 logged_job_id: ContextVar[object] = ContextVar("logged_job_id", default=None)
-
-
-def is_secret(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name.upper()))
-
-
-def mask_secrets(text: str) -> str:
-    for name, value in environment.read().items():
-        if is_secret(name):
-            value = value.strip(" \t\r\n'\"")
-            if len(value) >= _SHORTEST_SECRET:
-                text = text.replace(value, "***")
-    return _URL_CREDENTIALS.sub("***", text)
 
 
 class _Formatter(logging.Formatter):

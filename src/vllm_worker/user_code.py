@@ -15,8 +15,10 @@ from typing import Any
 
 from vllm_worker.codes import Code
 from vllm_worker.engine.child_faults import abridge
-from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.logs import mask_secrets
+from vllm_worker.errors import Blame, WorkerError, internal_error
+from vllm_worker.privacy.addresses import owner_only
+from vllm_worker.privacy.secrets import mask_secrets
+from vllm_worker.privacy.tracebacks import is_local_run, safe_traceback
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +26,7 @@ logger = logging.getLogger(__name__)
 _threads = ThreadPoolExecutor(4096, "handler")
 _DONE = object()
 _PACKAGE = str(Path(__file__).parent)
+_API = f"{_PACKAGE}/api.py"  # what is raised behind it, and is no WorkerError, is our bug
 
 
 async def call(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -81,18 +84,24 @@ def failing_the_job(job_id: object) -> Iterator[None]:
             error = error.exceptions[0]
         if isinstance(error, WorkerError):
             raise error from None
-        # The exception's text may quote the prompt, so it goes to the caller and not to the log.
-        frames = "".join(traceback.format_tb(error.__traceback__))
-        logger.error("job %s: the handler raised %s\n%s", job_id, type(error).__name__, frames)
+        if any(frame.filename == _API for frame in traceback.extract_tb(error.__traceback__)):
+            raise internal_error(error) from None
+        message = f"The handler raised {_type_and_place(error)}."
+        if is_local_run():
+            traceback.print_exception(error)
+            message += f" {_owners_text(error)}"
+        else:
+            logger.error("job %s: the handler failed\n%s", job_id, safe_traceback(error))
         hint = "Correct the handler or the job's input. The worker's log has the traceback."
-        message = f"The handler raised {_describe(error)}"
         raise WorkerError(Code.HANDLER_ERROR, message, hint, Blame.REQUEST) from None
 
 
 def failed_at_start(what: str, error: BaseException) -> WorkerError:
-    logger.error("%s failed", what, exc_info=error)
+    # No job has reached this code, so the log gets all of its text.
+    logger.error("%s failed\n%s", what, "".join(traceback.format_exception(error)).rstrip())
     hint = "Correct the handler's file. The worker's log has the traceback."
-    message = f"{what} raised {_describe(error)}"
+    text = str(error) if isinstance(error, WorkerError) else _owners_text(error)
+    message = f"{what} raised {_type_and_place(error)}. {text}"
     return WorkerError(Code.HANDLER_FAILED, message, hint, Blame.DEPLOYMENT)
 
 
@@ -112,8 +121,12 @@ def _as_plain(value: Any) -> Any:
     return value.tolist()
 
 
-def _describe(error: BaseException) -> str:
+def _type_and_place(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith((_PACKAGE, "<frozen"))]
     place = f" at {Path(own[-1].filename).name}:{own[-1].lineno}" if own else ""
-    return f"{type(error).__name__}{place}: {abridge(mask_secrets(str(error)), 2000)}"
+    return f"{type(error).__name__}{place}"
+
+
+def _owners_text(error: BaseException) -> str:
+    return owner_only(abridge(mask_secrets(str(error)), 2000))

@@ -83,9 +83,10 @@ class TestOneServer:
         assert whole.startswith(" Paris")
         assert "".join(chunk.choices[0].text for chunk in chunks) == whole
 
-    def test_every_route_but_ping_needs_the_key(self, server, port):
+    def test_every_route_but_the_probes_needs_the_key(self, server, port):
         with client_of(port) as anonymous:
             assert anonymous.get("/ping").status_code == 200
+            assert anonymous.get("/health").status_code == 200
             for route in ("/v1/models", "/metrics", "/worker/status"):
                 assert anonymous.get(route, headers={"x-api-key": "wrong"}).status_code == 401
                 assert anonymous.get(route, headers={"x-api-key": KEY}).status_code == 200

@@ -21,7 +21,7 @@ def post(caplog, monkeypatch):
 
     async def post(app, body, **options):
         transport = httpx.ASGITransport(HttpApp(scripted_worker(app=app)))
-        async with httpx.AsyncClient(transport=transport, base_url="http://worker") as client:
+        async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
             reply = await client.post("/v1/completions", json={"prompt": "Hi", **body}, **options)
         return reply, json.loads(caplog.messages[-1].removeprefix("job "))
 

@@ -11,7 +11,7 @@ from testbed.made_up_models import read, tiny_model
 from testbed.sources import Hub
 from tests.packaging.support import output_of
 from vllm_worker.facts import load_facts
-from vllm_worker.settings import load_settings
+from vllm_worker.settings import check_listener, load_settings
 
 CLUSTER, SERVICE = yaml.safe_load_all((ROOT / "deploy" / "kuberay-deepseek-r1.yaml").read_text())
 HEAD = CLUSTER["spec"]["headGroupSpec"]["template"]["spec"]
@@ -27,7 +27,9 @@ print(resolve_models(load_settings(os.environ, load_facts()), load_facts()).flag
 
 
 def variables(container):
-    return {variable["name"]: variable["value"] for variable in container["env"]}
+    return {
+        variable["name"]: variable.get("value", "from-a-secret") for variable in container["env"]
+    }
 
 
 def gpus(pod):
@@ -37,6 +39,8 @@ def gpus(pod):
 def test_the_heads_settings_are_sound_and_use_every_gpu():
     environ = variables(HEAD["containers"][0]) | {"KUBERNETES_SERVICE_HOST": "cluster"}
     settings = load_settings(environ, load_facts())
+    check_listener(settings)
+    assert settings.api_key
     assert settings.warnings == ()
     assert settings.flags["distributed_executor_backend"] == "ray"
     assert settings.flags["tensor_parallel_size"] == gpus(HEAD) + GROUP["replicas"] * gpus(NODE)

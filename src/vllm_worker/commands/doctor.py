@@ -14,7 +14,7 @@ from vllm_worker.disk import format_size, nearest_existing
 from vllm_worker.engine.device import find_device
 from vllm_worker.errors import WorkerError
 from vllm_worker.facts import facts_with_or_without_vllm
-from vllm_worker.logs import mask_secrets
+from vllm_worker.privacy.secrets import mask_secrets
 from vllm_worker.settings import load_settings
 from vllm_worker.startup.model_files import open_store
 from vllm_worker.startup.model_plans import Planned, check_it_can_run, plan_models
@@ -54,7 +54,7 @@ def _examine(environ: dict[str, str]) -> Report:
         facts = facts_with_or_without_vllm()
         settings = load_settings(environ, facts)
     except WorkerError as error:
-        return {**report, "error": error.to_dict()}
+        return {**report, "error": error.to_owners_dict()}
     store = open_store(settings)
     caches = list(store.places.caches)
     if store.places.platform_store:
@@ -72,7 +72,7 @@ def _examine(environ: dict[str, str]) -> Report:
         report["prompts"] = prompt_notes(settings, plans)
         report["parsers"] = parsers_report(settings, facts, device, plans)
     except WorkerError as error:
-        return {**report, "error": error.to_dict()}
+        return {**report, "error": error.to_owners_dict()}
     return {**report, "ok": True, "error": None}
 
 
@@ -105,7 +105,7 @@ def _entry(role: str, name: str, error: WorkerError | None) -> Report:
         "commit": None,
         "download_bytes": 0,
         **{key: [] for key in ("copies", "files", "faults", "warnings")},
-        "error": error.to_dict() if error else None,
+        "error": error.to_owners_dict() if error else None,
     }
 
 

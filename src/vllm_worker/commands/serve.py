@@ -11,6 +11,7 @@ from vllm_worker.commands.ports import port_number
 from vllm_worker.commands.run import HANDLER_HELP
 from vllm_worker.emulator import LocalEndpoint, Supervisor
 from vllm_worker.facts import load_facts
+from vllm_worker.privacy.tracebacks import LOCAL_RUN
 from vllm_worker.settings import DEFAULT_LOCAL_MODEL
 
 logger = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ def main(argv: list[str]) -> int:
 
 
 async def _serve(port: int, command: list[str]) -> None:
-    variables = environment.read()
+    variables = environment.read() | {LOCAL_RUN: "1"}
     # The worker believes it is on the platform, where it would insist on a model.
     if not any(variables.get(name) for name in _CAN_NAME_A_MODEL):
         logger.info("MODEL_NAME is not set, so the worker serves %s", DEFAULT_LOCAL_MODEL)

@@ -111,18 +111,21 @@ def differences(change: Json, existing: Json) -> Iterator[str]:
     for name, new in change.items():
         old = existing.get(name)
         if not isinstance(new, dict):
-            yield f"{name}: {_text(name, old)} -> {_text(name, new)}"
+            yield f"{name}: {_text(old)} -> {_text(new)}"
             continue
         old = old or {}
         for key in sorted(new.keys() | old.keys() if name == "env" else new):
             if old.get(key) != new.get(key):
-                yield f"{name}.{key}: {_text(key, old.get(key))} -> {_text(key, new.get(key))}"
+                variable = key if name == "env" else None
+                before, after = _text(old.get(key), variable), _text(new.get(key), variable)
+                yield f"{name}.{key}: {before} -> {after}"
 
 
-def _text(name: str, value: Any) -> str:
+def _text(value: Any, variable: str | None = None) -> str:
     if value is None:
         return "(unset)"
-    return shown(name, value) if isinstance(value, str) else json.dumps(value)
+    text = value if isinstance(value, str) else json.dumps(value)
+    return shown(variable, text) if variable else text
 
 
 def create_once(rest: Rest, body: Json) -> Json:

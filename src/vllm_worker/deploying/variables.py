@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 
 from vllm_worker.facts import Facts
-from vllm_worker.logs import mask_secrets
+from vllm_worker.privacy import secrets
 from vllm_worker.settings.load import settable_variables
 from vllm_worker.variable_text import usable_variables
 
@@ -15,8 +15,6 @@ THIS_MACHINES = frozenset(
     | {"HOST", "PORT", "PORT_HEALTH", "API_KEY", "VLLM_API_KEY", "LOG_LEVEL"}
     | {"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}
 )
-_SECRET_NAME = re.compile(r"(^|_)(KEY|TOKEN|SECRET|PASSWORD|PASS|CREDENTIALS?|AUTH)(_|$)", re.I)
-_SECRET_WORDS = re.compile(r"""((?:token|key|secret|password)["']?[=:\s]+["']?)[^\s"',}]+""", re.I)
 _RUNPOD_SECRET = re.compile(r"\{\{ *RUNPOD_SECRET_\w+ *\}\}")
 
 
@@ -38,14 +36,13 @@ def for_checking_here(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def shown(name: str, value: str) -> str:
-    if _SECRET_NAME.search(name) and not _RUNPOD_SECRET.fullmatch(value):
-        return "***"
-    return mask_secrets(_SECRET_WORDS.sub(r"\1***", value))
+    return value if _RUNPOD_SECRET.fullmatch(value) else secrets.shown(name, value)
 
 
 def without_secrets(text: str, variables: Mapping[str, str]) -> str:
     """For what an API says back, which may quote the request."""
     for name, value in variables.items():
         if value and shown(name, value) != value:
-            text = text.replace(value, "***").replace(json.dumps(value)[1:-1], "***")
+            for spelling in (value, json.dumps(value)[1:-1]):
+                text = re.sub(rf"(?<!\w){re.escape(spelling)}(?!\w)", secrets.MASK, text)
     return text

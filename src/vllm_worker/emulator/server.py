@@ -1,16 +1,28 @@
 """The HTTP listener that joins the queue to its clients and workers."""
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from vllm_worker.codes import Code
+from vllm_worker.emulator import bodies
 from vllm_worker.emulator.client_api import ClientApi
 from vllm_worker.emulator.gateway import Gateway
 from vllm_worker.emulator.queue import JobQueue
 from vllm_worker.emulator.worker_api import WorkerApi
 from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.privacy.web_pages import has_foreign_host, is_from_foreign_page
 
 # It checks no API key, so it listens nowhere else.
 HOST = "127.0.0.1"
+
+
+@web.middleware
+async def _keep_out_web_pages(request: web.Request, handler: Handler) -> web.StreamResponse:
+    headers = {name.lower(): value for name, value in request.headers.items()}
+    if has_foreign_host(headers) or is_from_foreign_page(headers):
+        message = "the local endpoint answers only to localhost, and to no other site's web page"
+        raise bodies.refusal(message, web.HTTPForbidden)
+    return await handler(request)
 
 
 class LocalEndpoint:
@@ -18,7 +30,7 @@ class LocalEndpoint:
         self.queue = JobQueue()
         self.worker_api = WorkerApi(self.queue)
         self.origin = ""
-        app = web.Application()
+        app = web.Application(middlewares=[_keep_out_web_pages])
         for api in (ClientApi(self.queue), Gateway(self.queue), self.worker_api):
             app.add_routes(api.routes("/v2/{endpoint}"))
         # Cancelling handlers keeps a poll whose worker has hung up from being given a job.

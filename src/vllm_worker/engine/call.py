@@ -7,7 +7,9 @@ from collections.abc import Awaitable, Callable, MutableMapping, Sequence
 from contextvars import ContextVar
 from typing import Any, Protocol
 
-from vllm_worker.errors import WorkerError
+from vllm_worker.engine.own_faults import our_bug_behind
+from vllm_worker.errors import WorkerError, internal_error
+from vllm_worker.privacy.tracebacks import safe_traceback
 
 logger = logging.getLogger(__name__)
 
@@ -105,6 +107,10 @@ class Call:
             self.error = error
             self._finish()
 
+    def fail_if_our_bug(self, error: BaseException | None) -> None:
+        if not self.finished and (bug := our_bug_behind(error)):
+            self.abort(internal_error(bug))
+
     def _finish(self) -> None:
         self.finished = True
         self._hung_up.set()
@@ -117,8 +123,9 @@ class Call:
         except WorkerError as error:
             self.abort(error)
         except Exception as error:
-            # The reader has the 500 reply or sees the cut. The text could quote the prompt.
-            logger.error("vLLM raised %s while serving a request", type(error).__name__)
+            self.fail_if_our_bug(error)
+            if not self.error:  # the reader has the 500 reply, or sees the cut
+                logger.error("vLLM failed while serving a request\n%s", safe_traceback(error))
         finally:
             self._end()
 

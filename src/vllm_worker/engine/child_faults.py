@@ -1,7 +1,8 @@
 """Carries the real cause of a failure out of vLLM's child processes.
 
 vLLM's parent only says "see root cause above". Its children log the exception, so a log record
-factory, which outlasts their logging set-up, copies it to a file that the parent reads.
+factory, which outlasts their logging set-up, copies it to a file that the parent reads. The same
+file tells each process when the start is over, after which a record may hold a job's text.
 """
 
 import contextlib
@@ -15,8 +16,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm_worker import environment
+from vllm_worker.engine.log_records import withhold_jobs_text
+from vllm_worker.privacy.tracebacks import may_log_jobs, safe_text
 
 _FILE_VARIABLE = "_WORKER_CHILD_FAULTS"
+_SERVING = b"serving\n"
 _reports: Any = None
 _installed = False
 
@@ -27,8 +31,8 @@ class Cause:
     text: str
 
     @classmethod
-    def of(cls, error: BaseException) -> "Cause":
-        text = str(error)
+    def of(cls, error: BaseException, *, may_quote_jobs: bool = False) -> "Cause":
+        text = safe_text(error) if may_quote_jobs else str(error)
         if not text and (frames := traceback.extract_tb(error.__traceback__)):
             # vLLM has many a bare `assert`, whose place is all there is to tell.
             last = frames[-1]
@@ -68,18 +72,29 @@ def install() -> None:
     def factory(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = make_record(*args, **kwargs)
         error = sys.exception()
-        if error is not None and record.exc_info and record.levelno >= logging.ERROR:
-            _report(error)
+        path = environment.shared(_FILE_VARIABLE)
+        if not path:
+            return record
+        is_child, is_serving = not path.startswith(f"/proc/{os.getpid()}/"), _is_serving(path)
+        if is_child and error is not None and record.exc_info and record.levelno >= logging.ERROR:
+            # Every running job is told why the engine died, and one of them may be quoted in it.
+            _report(path, Cause.of(error, may_quote_jobs=is_serving))
+        if is_serving and not may_log_jobs():
+            withhold_jobs_text(record, in_engine=is_child)
         return record
 
     logging.setLogRecordFactory(factory)
 
 
-def _report(error: BaseException) -> None:
-    path = environment.shared(_FILE_VARIABLE)
-    if not path or path.startswith(f"/proc/{os.getpid()}/"):
-        return
-    cause = Cause.of(error)
+def _is_serving(path: str) -> bool:
+    try:
+        with open(path, "rb") as file:
+            return file.read(len(_SERVING)) == _SERVING
+    except OSError:  # the parent has gone
+        return True
+
+
+def _report(path: str, cause: Cause) -> None:
     with contextlib.suppress(OSError), open(path, "a") as file:
         file.write(json.dumps([cause.types, abridge(cause.text, 4000)]) + "\n")
 
@@ -87,9 +102,11 @@ def _report(error: BaseException) -> None:
 def causes() -> list[Cause]:
     """What the children have logged, oldest first."""
     _reports.seek(0)
-    rows = [json.loads(line) for line in _reports if line.endswith(b"\n")]
+    rows = [json.loads(line) for line in _reports if line.endswith(b"]\n")]
     return [Cause(tuple(types), text) for types, text in rows]
 
 
 def forget() -> None:
+    """The start is over."""
     _reports.truncate(0)
+    os.pwrite(_reports.fileno(), _SERVING, 0)

@@ -10,7 +10,7 @@ from vllm_worker.engine.memory import GpuInUse, TooManySequences
 from vllm_worker.engine.packages import QUANTIZATION_PLUGINS, package_missing
 from vllm_worker.engine.patches.weight_guard import UNFILLED
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.logs import mask_secrets
+from vllm_worker.privacy.secrets import mask_secrets
 
 _ONLY_A_POINTER = re.compile(r"See (root cause above|stack trace .{0,20}root cause)", re.IGNORECASE)
 _FITTING_LENGTH = re.compile(

@@ -28,7 +28,8 @@ async def serve_http(program: Program) -> int:
     starter = Starter(program, serves_http=True)
     try:
         settings = starter.read_settings()
-        check_listener(settings)
+        if starter.is_head:
+            check_listener(settings)
         listeners = _listen(settings) if starter.is_head else []
         worker = await _start(starter, settings, listeners)
     except WorkerError as error:
@@ -62,7 +63,7 @@ def _listen(settings: Settings) -> list[socket.socket]:
 
 async def _start(starter: Starter, settings: Settings, listeners: list[socket.socket]) -> Worker:
     """A fault that a restart would not cure is shown to callers, and checked again for a while."""
-    lobby = Lobby(listeners, STARTING, settings.health_check_path)
+    lobby = Lobby(listeners, STARTING, settings)
     remaining = settings.startup_fault_idle_timeout  # counted, so that a pause does not use it up
     while True:
         try:
@@ -74,15 +75,9 @@ async def _start(starter: Starter, settings: Settings, listeners: list[socket.so
                 raise
             logger.error("%s", error)
             lobby.close()
-            shown = _for_anyone(error) if settings.api_key else error
-            lobby = Lobby(listeners, shown, settings.health_check_path)
+            lobby = Lobby(listeners, error, settings)
         await asyncio.sleep(min(_SECONDS_BETWEEN_CHECKS, remaining))
         remaining -= _SECONDS_BETWEEN_CHECKS
-
-
-def _for_anyone(error: WorkerError) -> WorkerError:
-    """The lobby checks no key, and the message names the owner's files."""
-    return WorkerError(error.code, "The worker cannot start.", "Read its log.", error.blame)
 
 
 async def _serve(worker: Worker, listeners: list[socket.socket]) -> None:

@@ -2,15 +2,15 @@
 
 import asyncio
 import contextlib
-import hmac
 import itertools
 from http import HTTPStatus
 
 from vllm_worker import awake
 from vllm_worker.codes import Code
 from vllm_worker.engine.call import Headers, Message, Receive, Send
-from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.errors import Blame, WorkerError, internal_error
 from vllm_worker.jobs import Output, Relay, parse_http
+from vllm_worker.modes.http_access import for_anyone, refusal_of
 from vllm_worker.modes.http_body import read_body
 from vllm_worker.modes.http_lobby import error_body
 from vllm_worker.running_job import JobEnded, RunningJob
@@ -73,18 +73,25 @@ class HttpApp:
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         client, job, failure = _Client(send), None, None
+        settings = self._worker.settings
+        headers = {n.decode("latin-1"): value.decode("latin-1") for n, value in scope["headers"]}
+        refusal = refusal_of(headers, settings)
         try:
-            if scope["path"] in ("/ping", self._worker.settings.health_check_path):
-                self._worker.check_health()
+            if scope["path"] in ("/ping", "/health", settings.health_check_path):
+                self._check_health(is_let_in=refusal is None)
                 await client.write(HTTPStatus.OK, [], b"")
             else:
                 with RunningJob(f"http-{next(self._numbers)}") as job:
+                    if refusal:
+                        raise refusal
                     self._jobs.add(job)
                     await self._forward(scope, receive, client, job)
         except WorkerError as error:
             failure = error
         except JobEnded:
             return
+        except Exception as error:
+            failure = internal_error(error)
         finally:
             self._jobs.discard(job)
         with contextlib.suppress(TimeoutError):  # the client has stopped reading
@@ -97,7 +104,6 @@ class HttpApp:
         self, scope: Message, receive: Receive, client: _Client, job: RunningJob
     ) -> None:
         worker = self._worker
-        self._check_key(dict(scope["headers"]))
         job.limit_to(worker.settings.request_timeout)
         self._still_sending.add(job)
         try:
@@ -119,16 +125,12 @@ class HttpApp:
         if relay.has_failed:
             job.outcome = f"http_{relay.status}"
 
-    def _check_key(self, headers: dict[bytes, bytes]) -> None:
-        if (key := self._worker.settings.api_key) is None:
-            return
-        scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
-        offers = (bearer if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b""))
-        if not any(hmac.compare_digest(o, key.get_secret_value().encode()) for o in offers):
-            hint = "Send the worker's API_KEY as `Authorization: Bearer <key>` or `x-api-key`."
-            raise WorkerError(
-                Code.UNAUTHORIZED, "The API key is missing or wrong.", hint, Blame.REQUEST
-            )
+    def _check_health(self, *, is_let_in: bool) -> None:
+        """Open to all, since a probe has no key."""
+        try:
+            self._worker.check_health()
+        except WorkerError as error:
+            raise (error if is_let_in else for_anyone(error)) from None
 
 
 def _forwarded(headers: Headers) -> Headers:

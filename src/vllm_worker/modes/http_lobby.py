@@ -17,6 +17,8 @@ from http.server import BaseHTTPRequestHandler
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.modes.http_access import for_anyone, refusal_of
+from vllm_worker.settings import Settings
 from vllm_worker.startup.child import Child, Report
 
 STARTING = WorkerError(
@@ -30,8 +32,10 @@ def error_body(error: WorkerError) -> bytes:
 
 
 class Lobby:
-    def __init__(self, listeners: Sequence[socket.socket], error: WorkerError, ping: str) -> None:
-        self._child = Child("answers HTTP", functools.partial(_serve, listeners, error, ping))
+    def __init__(
+        self, listeners: Sequence[socket.socket], error: WorkerError, settings: Settings
+    ) -> None:
+        self._child = Child("answers HTTP", functools.partial(_serve, listeners, error, settings))
         self._child.receive()
 
     def close(self) -> None:
@@ -42,7 +46,7 @@ class Lobby:
 
 
 def _serve(
-    listeners: Sequence[socket.socket], error: WorkerError, ping: str, report: Report
+    listeners: Sequence[socket.socket], error: WorkerError, settings: Settings, report: Report
 ) -> None:
     class Answer(BaseHTTPRequestHandler):
         timeout = 1
@@ -53,9 +57,11 @@ def _serve(
             left = min(int(length[:12]), _MAX_DRAINED_BYTES) if length.isdecimal() else 0
             while left and (part := self.rfile.read(min(left, 2**16))):
                 left -= len(part)
-            is_ping = self.path.partition("?")[0] in ("/ping", ping)
+            is_ping = self.path.partition("?")[0] in ("/ping", settings.health_check_path)
             waiting = is_ping and error.code == STARTING.code
-            body = b"" if waiting else error_body(error)
+            headers = {name.lower(): value for name, value in self.headers.items()}
+            is_private = error.code != STARTING.code and refusal_of(headers, settings)
+            body = b"" if waiting else error_body(for_anyone(error) if is_private else error)
             self.send_response(HTTPStatus.NO_CONTENT if waiting else HTTPStatus.SERVICE_UNAVAILABLE)
             if body:
                 self.send_header("Content-Type", "application/json")

@@ -8,10 +8,12 @@ import sys
 from pathlib import Path
 from typing import Any, TextIO
 
+from vllm_worker import environment
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.handling import Handling
 from vllm_worker.modes.lifetime import exit_on_stop_signal
+from vllm_worker.privacy.tracebacks import LOCAL_RUN
 from vllm_worker.program import Program
 from vllm_worker.runpod_queue import Result
 from vllm_worker.startup.starter import Starter
@@ -63,13 +65,14 @@ def generated_text(output: Any) -> str:
 
 async def run_locally(program: Program, argument: str) -> int:
     exit_on_stop_signal(1)
+    environment.write({LOCAL_RUN: "1"})
     stdout = _reserve_stdout()
     result: dict[str, Any]
     try:
         result = await _run(program, read_job(argument))
     except WorkerError as error:
         print(error, file=sys.stderr)
-        result = {"status": "FAILED", "error": error.to_json()}
+        result = {"status": "FAILED", "error": json.dumps(error.to_owners_dict())}
     print(
         json.dumps(result, indent=None if stdout.isatty() else 2, ensure_ascii=False),
         file=stdout,

@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm_worker.facts import Facts, Flag
 from vllm_worker.flag_names import FlagName
-from vllm_worker.logs import is_secret
+from vllm_worker.privacy.plain_variables import is_plain
 from vllm_worker.settings.lora import parse_lora_modules
 from vllm_worker.settings.values import BadValue, convert
 from vllm_worker.variable_text import clean
@@ -87,9 +87,9 @@ class Draft:
 
 
 def describe_fault(source: str, value: object, error: BadValue) -> str:
-    # Only plain words are quoted back: JSON, URLs and secrets may hold credentials.
-    plain = isinstance(value, str | int | float) and not any(c in str(value) for c in "{@?")
-    if not plain or is_secret(source.split()[0].replace("-", "_")):
-        return f"{source} {error}."
     name, _, place = source.partition(" ")
+    # Only words are quoted back: JSON and URLs may hold credentials.
+    is_word = isinstance(value, str | int | float) and not any(c in str(value) for c in "{@?")
+    if not is_word or not is_plain(name, str(value)):
+        return f"{source} {error}."
     return f"{name}={shorten(repr(value))} {place}".rstrip() + f" {error}."

@@ -33,6 +33,10 @@ DEFAULT_LOCAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _OWN_NAMES = {name for variable in OWN_VARIABLES.values() for name in variable.names.split()}
 _OWN_NAMES |= {names.CONFIG_FILE, names.EXTRA_ARGS, *LIMIT_VARIABLES}
 _NEEDS = {FlagName.ENABLE_LOG_OUTPUTS: FlagName.ENABLE_LOG_REQUESTS}
+_OPEN_TO_THE_CLUSTER = (
+    "API_KEY is not set, so every pod of this Kubernetes cluster could use the worker. Set it, or "
+    "set HOST=0.0.0.0 to say that something else keeps strangers out."
+)
 
 
 def load_settings(environ: Mapping[str, str], facts: Facts) -> Settings:
@@ -58,6 +62,8 @@ def load_settings(environ: Mapping[str, str], facts: Facts) -> Settings:
     own.update({name: draft.flags.pop(name) for name in ALSO_FLAGS if name in draft.flags})
     own |= _local_disk(own.get("local_cache_dir") or default_local_cache_dir(given), draft)
     if on_platform or "KUBERNETES_SERVICE_HOST" in environ:
+        if not (on_platform or own.keys() & {"host", "api_key"}):
+            listener_faults.append(_OPEN_TO_THE_CLUSTER)
         own.setdefault("host", "0.0.0.0")
     consumed = _OWN_NAMES | (legacy.TRANSLATED.keys() - facts.variables)
     ours_alone = {name for name in consumed if name.startswith("VLLM_") and name in environ}

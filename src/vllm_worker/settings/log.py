@@ -2,19 +2,18 @@
 
 import json
 import logging
-import re
 from typing import Any
 
 from pydantic import SecretStr
 
-from vllm_worker.logs import is_quiet, is_secret, mask_secrets
+from vllm_worker.logs import is_quiet
+from vllm_worker.privacy.secrets import MASK, mask_secrets, shown
 from vllm_worker.settings.draft import shorten
 from vllm_worker.settings.model import OWN_VARIABLES, Settings
 
 logger = logging.getLogger(__name__)
 
 _LONGEST_VALUE = 300
-_URL_QUERY = re.compile(r"(://[^\s?]+\?)\S+")
 
 
 def log_settings(settings: Settings) -> None:
@@ -49,13 +48,12 @@ def _shown(name: str, value: Any) -> str:
 
 
 def _masked(name: str, value: Any) -> Any:
-    # JSON flags carry credentials too, such as a loader's s3_secret_access_key.
-    if isinstance(value, SecretStr) or (isinstance(value, str) and is_secret(name)):
-        return "***"
+    if isinstance(value, SecretStr):
+        return MASK
     if isinstance(value, dict):
-        return {key: _masked(key.replace("-", "_"), item) for key, item in value.items()}
+        return {key: _masked(name, item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_masked(name, item) for item in value]
     if isinstance(value, bool | int | float | None):
         return value
-    return _URL_QUERY.sub(r"\1***", str(value))  # a signed URL's query is a credential
+    return shown(name, str(value))

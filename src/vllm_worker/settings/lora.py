@@ -66,6 +66,8 @@ def _adapter(entry: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(adapter.get(key), str):
             raise BadValue(f"has an adapter without a {key}; it must be {_FORMS}")
         adapter[key] = clean(adapter[key])
+    if "://" in adapter["name"] and "?" in adapter["name"]:  # a signed URL, split at its first =
+        raise BadValue(f"has an adapter without a name; it must be {_FORMS}")
     adapter["path"], revision = split_hub_url(adapter["path"])
     if revision:
         raise BadValue(f"asks for revision {revision} of an adapter; only main can be loaded")

@@ -178,7 +178,7 @@ class Settings(BaseModel):
         Variable(
             "HOST",
             TEXT,
-            "The IP address to listen on.",
+            "The IP address to listen on. Kubernetes needs this or `API_KEY` to be set.",
             default="`0.0.0.0` on RunPod and Kubernetes, else `127.0.0.1`",
             listener=True,
         ),

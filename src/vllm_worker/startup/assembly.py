@@ -1,6 +1,6 @@
 """Makes a Worker of a started engine."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from vllm_worker import __version__
@@ -10,6 +10,7 @@ from vllm_worker.facts import Facts
 from vllm_worker.flag_names import FlagName
 from vllm_worker.jobs import JobContext
 from vllm_worker.jobs.routes import INFERENCE_ROUTES
+from vllm_worker.privacy.secrets import MASK
 from vllm_worker.settings import Settings
 from vllm_worker.startup.cluster import Cluster
 from vllm_worker.startup.files import Files
@@ -41,7 +42,7 @@ def assemble_worker(
         "context_length": engine.context_length,
         "routes": sorted(engine.routes.keys() & INFERENCE_ROUTES),
         "has_chat_template": files.models.has_chat_template,
-        "files": files.models.report,
+        "files": _for_callers(files.models.report, (served, *aliases)),
         FlagName.TOOL_CALL_PARSER: parsers.tools or flags.get(FlagName.TOOL_CALL_PARSER),
         FlagName.REASONING_PARSER: flags.get(FlagName.REASONING_PARSER),
     }
@@ -73,6 +74,16 @@ def assemble_worker(
     worker = Worker(settings, engine, context, description, cluster.lost_node, pool)
     cluster.on_node_lost(worker.lose_engine)
     return worker
+
+
+def _for_callers(report: Mapping[str, Any], served_names: Sequence[str]) -> dict[str, Any]:
+    """A repo, bucket or folder is named only if callers know the model by that name anyway."""
+    models = [
+        {"name": entry["name"] if entry["name"] in served_names else MASK}
+        | {key: entry[key] for key in ("role", "revision", "commit", "from_cache", "sources")}
+        for entry in report["models"]
+    ]
+    return {"commit": report["commit"], "models": models}
 
 
 def _adapter_pool(

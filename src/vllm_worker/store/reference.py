@@ -10,6 +10,7 @@ from pathlib import Path
 from vllm_worker.codes import Code
 from vllm_worker.disk import read_text
 from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.privacy.addresses import owner_only
 from vllm_worker.store.listing import is_safe_name
 
 DEFAULT_REVISION = "main"
@@ -186,7 +187,10 @@ def _path_not_found(text: str, path: Path) -> WorkerError:
         first, *rest = path.relative_to(parent).parts
         entries = _entries(parent)
         listed = ", ".join(entries[:12]) + (", ..." if len(entries) > 12 else "")
-        message = f"The folder {text} does not exist. {parent} holds: {listed or 'nothing'}."
+        # The folders beside it may be other customers', however alike their names are.
+        neighbours = owner_only(f"It holds: {listed}.") if entries else "It is empty."
+        message = f"The folder {text} does not exist: {parent} has no {first}. {neighbours}"
         if close := _close_matches(first, entries):
-            hint = f"Did you mean {parent.joinpath(close[0], *rest)}? {hint}"
+            guess = owner_only(f"Did you mean {parent.joinpath(close[0], *rest)}?")
+            hint = f"{guess} {hint}"
     return WorkerError(Code.MODEL_PATH_NOT_FOUND, message, hint, Blame.DEPLOYMENT)
