@@ -1,6 +1,7 @@
 """Who reads an exception's text: of a handler, of vLLM, and of our own code."""
 
 import logging
+import warnings
 
 import httpx
 import pytest
@@ -9,7 +10,7 @@ import vllm_worker
 from testbed.scripted_engine import handling_on, scripted_worker
 from vllm_worker import api
 from vllm_worker.engine.child_faults import Cause
-from vllm_worker.engine.log_records import withhold_jobs_text
+from vllm_worker.engine.log_records import mask_record, withhold_in_warnings, withhold_jobs_text
 from vllm_worker.modes import http_app
 from vllm_worker.privacy.tracebacks import LOCAL_RUN, LOGS_REQUESTS, safe_text
 from vllm_worker.startup.starter import Starter
@@ -96,6 +97,22 @@ def test_vllms_records_keep_their_wording_and_the_owners_are_left_alone(name, ca
         return
     assert caplog.messages[:2] == ["Cannot parse <...> after 7 tokens", "Skipping <...> for good"]
     assert ("ValueError" in caplog.text, PROMPT in caplog.text) == (True, False)
+
+
+def test_a_secret_is_masked_in_vllms_own_lines_and_tracebacks(monkeypatch):
+    monkeypatch.setenv("PGPASSWORD", PASSWORD)
+    error = ValueError(PASSWORD)
+    record = logging.LogRecord(
+        "vllm.a", 40, "", 1, "with %s", (PASSWORD,), (ValueError, error, None)
+    )
+    mask_record(record)
+    assert logging.Formatter().format(record) == "with ***\nValueError: ***"
+
+
+def test_a_warning_during_a_job_keeps_its_category_and_place(monkeypatch):
+    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
+    withhold_in_warnings(lambda: True)
+    assert warnings.formatwarning(PROMPT, UserWarning, "a.py", 3) == "a.py:3: UserWarning: <...>\n"
 
 
 def buggy(*_, **__):

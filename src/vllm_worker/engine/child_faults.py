@@ -16,7 +16,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm_worker import environment
-from vllm_worker.engine.log_records import withhold_jobs_text
+from vllm_worker.engine.call import current_call
+from vllm_worker.engine.log_records import mask_record, withhold_in_warnings, withhold_jobs_text
 from vllm_worker.privacy.tracebacks import may_log_jobs, safe_text
 
 _FILE_VARIABLE = "_WORKER_CHILD_FAULTS"
@@ -72,30 +73,44 @@ def install() -> None:
     def factory(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = make_record(*args, **kwargs)
         error = sys.exception()
-        path = environment.shared(_FILE_VARIABLE)
-        if not path:
+        if not is_collecting():
             return record
-        is_child, is_serving = not path.startswith(f"/proc/{os.getpid()}/"), _is_serving(path)
+        is_child, is_serving = _is_child(), _is_serving()
         if is_child and error is not None and record.exc_info and record.levelno >= logging.ERROR:
             # Every running job is told why the engine died, and one of them may be quoted in it.
-            _report(path, Cause.of(error, may_quote_jobs=is_serving))
+            _report(Cause.of(error, may_quote_jobs=is_serving))
         if is_serving and not may_log_jobs():
             withhold_jobs_text(record, in_engine=is_child)
+        mask_record(record)
         return record
 
     logging.setLogRecordFactory(factory)
+    withhold_in_warnings(_works_on_a_job)
 
 
-def _is_serving(path: str) -> bool:
+def _works_on_a_job() -> bool:
+    is_in_vllm = current_call.get() is not None or (is_collecting() and _is_child())
+    return is_in_vllm and _is_serving() and not may_log_jobs()
+
+
+def _path() -> str:
+    return environment.shared(_FILE_VARIABLE) or ""
+
+
+def _is_child() -> bool:
+    return not _path().startswith(f"/proc/{os.getpid()}/")
+
+
+def _is_serving() -> bool:
     try:
-        with open(path, "rb") as file:
+        with open(_path(), "rb") as file:
             return file.read(len(_SERVING)) == _SERVING
     except OSError:  # the parent has gone
         return True
 
 
-def _report(path: str, cause: Cause) -> None:
-    with contextlib.suppress(OSError), open(path, "a") as file:
+def _report(cause: Cause) -> None:
+    with contextlib.suppress(OSError), open(_path(), "a") as file:
         file.write(json.dumps([cause.types, abridge(cause.text, 4000)]) + "\n")
 
 

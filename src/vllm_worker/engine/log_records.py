@@ -1,16 +1,20 @@
-"""Keeps jobs' text out of what vLLM and its libraries log, once the engine takes requests.
+"""Keeps secrets out of what vLLM and its libraries log, and jobs' text once there are jobs.
 
 They quote a bad regex, a tool call that they cannot parse, and whole requests when the engine
 dies. A record keeps its wording, its numbers and its frames.
 """
 
+import contextlib
 import logging
 import numbers
 import sys
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from types import FrameType
+from typing import Any
 
 from vllm_worker.engine.call import current_call
+from vllm_worker.privacy.secrets import mask_secrets
 from vllm_worker.privacy.tracebacks import WITHHELD, safe_text, safe_traceback, words_from
 
 # These also log outside a request's own task. The loggers of the owner's handler are left alone.
@@ -29,6 +33,28 @@ def withhold_jobs_text(record: logging.LogRecord, *, in_engine: bool) -> None:
     if record.exc_info and (error := record.exc_info[1]):
         record.msg, record.args = f"{record.getMessage()}\n{safe_traceback(error)}", ()
         record.exc_info = None
+
+
+def mask_record(record: logging.LogRecord) -> None:
+    """vLLM's records go to its own formatter, which masks nothing."""
+    if (record.name or "").partition(".")[0] != "vllm":
+        return
+    with contextlib.suppress(TypeError, ValueError):  # logging reports a bad template itself
+        text = record.getMessage()
+        if (masked := mask_secrets(text)) != text:
+            record.msg, record.args = masked, ()
+    if record.exc_info:
+        record.exc_text = mask_secrets(logging.Formatter().formatException(record.exc_info))
+
+
+def withhold_in_warnings(may_quote_a_job: Callable[[], bool]) -> None:
+    """Pydantic, for one, warns of a value by quoting it. The category and the place are kept."""
+    format_warning = warnings.formatwarning
+
+    def safely(message: Warning | str, *args: Any, **options: Any) -> str:
+        return format_warning(WITHHELD if may_quote_a_job() else message, *args, **options)
+
+    warnings.formatwarning = safely
 
 
 def _safe_message(record: logging.LogRecord) -> str:

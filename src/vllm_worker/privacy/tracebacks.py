@@ -25,6 +25,7 @@ _PLACEHOLDER = re.compile(r"%[-#0 +.\d]*[a-z]|\{[^{}]*\}")
 _OF_THE_MACHINE = re.compile(
     r"CUDA (\w+ )?error|CUDA out of memory|NCCL error|Triton Error|\[enforce"
 )
+_ON_TENSORS = re.compile(r"/(torch|triton|vllm/(model_executor|v1/(attention|sample|worker)))/")
 # When Python itself raises these, they hold only names from the code.
 _OF_THE_CODE = (AttributeError, NameError, ImportError, IndexError, ZeroDivisionError)
 
@@ -54,10 +55,16 @@ def safe_text(error: BaseException) -> str:
     text = str(error)[:_LONGEST]
     if isinstance(error, OSError) and isinstance(error.errno, int) and error.errno > 0:
         return os.strerror(error.errno)
-    is_of_the_machine = isinstance(error, RuntimeError) and _OF_THE_MACHINE.match(text)
-    if is_of_the_machine or (isinstance(error, _OF_THE_CODE) and not is_from_a_raise(error)):
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_in_kernel = bool(codes and _ON_TENSORS.search(codes[-1].co_filename))
+    is_runtime = isinstance(error, RuntimeError)
+    if is_runtime and _OF_THE_MACHINE.match(text):
         return text
-    return words_from((frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)), text)
+    if (isinstance(error, _OF_THE_CODE) or (is_runtime and is_in_kernel)) and not is_from_a_raise(
+        error
+    ):
+        return text
+    return words_from(codes, text)
 
 
 def is_from_a_raise(error: BaseException) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 from vllm.entrypoints.serve.exception_handling import error_response
 
 from vllm_worker.engine.call import current_call
+from vllm_worker.privacy.secrets import mask_secrets
 
 _vllms_sanitize = error_response.sanitize_message
 
@@ -27,9 +28,9 @@ def hide_model_folders(app: Any) -> None:
 def own_up_to_bugs() -> None:
     """Every route words its errors here, whole or streamed, while the exception is in hand."""
 
-    def sanitize(message: str) -> Any:
+    def sanitize(message: str) -> str:
         if call := current_call.get():
             call.fail_if_our_bug(sys.exception())
-        return _vllms_sanitize(message)
+        return mask_secrets(_vllms_sanitize(message), keeps_queries=True)
 
     error_response.sanitize_message = sanitize
