@@ -93,11 +93,14 @@ def test_a_retry_after_vllm_opened_cuda_here_ends_in_the_real_error(stage):
     script.write_text(CHECKS_CUDA)
     variables = {"MODEL_NAME": stage.model("qwen35"), "GPU_MEMORY_UTILIZATION": "0.01", **EAGER}
     with stage.endpoint(script=script, **variables) as endpoint:
+        first, second = endpoint.run(JOB), endpoint.run(JOB)
         assert endpoint.wait_exit(START_SECONDS) == 1
+        assert error_of(endpoint.status(first))["code"] == "out_of_memory"
+        assert endpoint.status(second)["status"] == "IN_QUEUE"
         log = endpoint.log
     assert "opened CUDA in the worker's process" in log
     assert log.count("CUDA initialization passed") == 1
-    assert log.count("out_of_memory") == 3
+    assert log.count("out_of_memory: ") == 3
     assert "host_fault" not in log
 
 

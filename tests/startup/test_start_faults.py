@@ -3,6 +3,7 @@
 import asyncio
 import re
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,8 @@ from testbed.real_models import linked_model, small_model
 from testbed.sources import Hub
 from tests.faults.helpers import assert_engine_holds_no_poll, endless, log_line
 from tests.support import COMMAND, GREEDY, Process, has_loaded_torch, with_mounts
+from vllm_worker.errors import WorkerError
+from vllm_worker.modes import last_job
 from vllm_worker.settings import Settings
 from vllm_worker.startup.phases import Phases
 from vllm_worker.startup.recovery import Recovery
@@ -31,6 +34,30 @@ def with_fitness_check(folder, expression):
         "main()\n"
     )
     return [sys.executable, str(script)]
+
+
+def hurried(change=""):
+    """A worker that makes every retry, with no pause."""
+    script = f"""if True:
+        from vllm_worker.commands.run import main
+        from vllm_worker.modes import last_job
+        from vllm_worker.startup import starter
+        from vllm_worker.store.download import retries
+        starter.HOST_PAUSES, retries.LISTING_DELAYS, last_job._SECONDS_TO_ASK = (0, 0), (0,), 1
+        {change}
+        main()
+    """
+    return [sys.executable, "-c", script]
+
+
+def told_to_one_job(endpoint):
+    first, *others = [endpoint.run(GREEDY) for _ in range(3)]
+    assert endpoint.wait_exit(START_TIMEOUT) == 1
+    assert [endpoint.local.queue.jobs[job].hand_outs for job in others] == [0, 0]
+    assert endpoint.worker.orphans == []
+    error = error_of(endpoint.status(first))
+    assert error["retryable"]
+    return error
 
 
 def test_bad_settings_are_answered_without_loading_torch():
@@ -58,13 +85,50 @@ def test_a_faulty_worker_takes_one_job_at_a_time_and_exits_when_idle(tmp_path):
         assert endpoint.wait_exit() == 0
 
 
-def test_a_start_past_its_deadline_exits_and_takes_no_job():
-    with Endpoint(VLLM_STARTUP_TIMEOUT="1") as endpoint:
-        job = endpoint.run(GREEDY)
-        assert endpoint.wait_exit() == 1
+def test_a_start_past_its_deadline_tells_one_job_and_exits(tmp_path):
+    with Endpoint(VLLM_STARTUP_TIMEOUT="1", LOCAL_CACHE_DIR=str(tmp_path)) as endpoint:
+        assert told_to_one_job(endpoint)["code"] == "startup_timeout"
         assert "startup_timeout" in endpoint.log
-        assert endpoint.status(job)["status"] == "IN_QUEUE"
-        assert endpoint.worker.orphans == []
+
+
+def test_a_bucket_on_a_wrong_port_is_told_to_one_job(tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        bucket = {
+            "MODEL_NAME": "s3://models/tiny",
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{closed.getsockname()[1]}",
+            "AWS_ACCESS_KEY_ID": "testing",
+            "AWS_SECRET_ACCESS_KEY": "testing",
+        }
+        with Endpoint(command=hurried(), LOCAL_CACHE_DIR=str(tmp_path), **bucket) as endpoint:
+            assert told_to_one_job(endpoint)["code"] == "bucket_unreachable"
+            assert endpoint.log.count("start failed, trying again") == 2
+
+
+def test_a_crash_of_the_start_is_told_to_one_job_and_with_none_the_worker_exits(tmp_path):
+    command = hurried("starter.Sequence.run = None")
+    with Endpoint(command=command, LOCAL_CACHE_DIR=str(tmp_path / "first")) as endpoint:
+        assert told_to_one_job(endpoint)["code"] == "internal_error"
+        assert "Traceback" in endpoint.log
+    with Endpoint(command=command, LOCAL_CACHE_DIR=str(tmp_path / "second")) as endpoint:
+        assert endpoint.wait_exit() == 1
+
+
+def test_a_host_that_is_started_again_waits_before_it_fails_another_job(tmp_path, monkeypatch):
+    pauses = []
+
+    async def sleep(seconds):
+        pauses.append(seconds)
+
+    async def take_one(run_job, **_):
+        with pytest.raises(WorkerError):
+            await anext(run_job({"id": "a", "input": {}}))
+
+    monkeypatch.setattr(last_job.asyncio, "sleep", sleep)
+    monkeypatch.setattr(last_job.runpod_queue, "take_jobs", take_one)
+    for _ in range(2):
+        asyncio.run(last_job.tell_one_job(WorkerError("disk_full", "Full."), tmp_path))
+    assert pauses[0] == 0 < pauses[1] <= last_job.SECONDS_BETWEEN_JOBS
 
 
 @pytest.mark.engine
@@ -109,29 +173,24 @@ def test_a_context_that_was_set_too_long_is_answered_with_one_that_fits():
 
 
 @pytest.mark.engine
-def test_a_fault_of_the_host_is_retried_and_then_no_job_is_taken(tmp_path):
+def test_a_fault_of_the_host_is_retried_and_then_told_to_one_job(tmp_path):
     command = with_fitness_check(tmp_path, "print('the host was checked')")
-    with Endpoint(
-        command=command, MODEL_NAME=small_model(), KV_CACHE_MEMORY_BYTES=str(2**50)
-    ) as endpoint:
-        job = endpoint.run(GREEDY)
-        assert endpoint.wait_exit(START_TIMEOUT) == 1
+    variables = {"KV_CACHE_MEMORY_BYTES": str(2**50), "LOCAL_CACHE_DIR": str(tmp_path / "disk")}
+    with Endpoint(command=command, MODEL_NAME=small_model(), **variables) as endpoint:
+        assert told_to_one_job(endpoint)["code"] == "out_of_memory"
         assert endpoint.log.count("start failed, trying again") == 2
         assert endpoint.log.count("the host was checked") == 1
         assert "out_of_memory" in endpoint.log
         assert "this start uses {'max_num_seqs': 32}" in endpoint.log
-        assert endpoint.status(job)["status"] == "IN_QUEUE"
-        assert endpoint.worker.orphans == []
 
 
 @pytest.mark.engine
 def test_a_failed_fitness_check_ends_the_worker_before_any_engine_starts(tmp_path):
-    with Endpoint(command=with_fitness_check(tmp_path, "1 / 0")) as endpoint:
-        job = endpoint.run(GREEDY)
-        assert endpoint.wait_exit(START_TIMEOUT) == 1
+    command = with_fitness_check(tmp_path, "1 / 0")
+    with Endpoint(command=command, LOCAL_CACHE_DIR=str(tmp_path / "disk")) as endpoint:
+        assert told_to_one_job(endpoint)["code"] == "host_fault"
         assert "Fitness check failed" in endpoint.log
         assert "EngineCore" not in endpoint.log
-        assert endpoint.status(job)["status"] == "IN_QUEUE"
 
 
 @pytest.mark.parametrize("how", ["queue", "local", "doctor", "fetch"])

@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from vllm_worker import runpod_queue
-from vllm_worker.errors import WorkerError
+from vllm_worker.codes import Code
+from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.handling import Handling
+from vllm_worker.modes.last_job import tell_one_job, tell_one_job_from_a_new_process
 from vllm_worker.modes.lifetime import exit_on_stop_signal, finish_on_stop_signal
 from vllm_worker.processes import keep_connections_from_forks
 from vllm_worker.program import Program
@@ -36,26 +38,47 @@ async def work_queue(program: Program) -> int:
             **options,
         )
 
-    try:
-        await starter.ready(patient=True)
-    except WorkerError as error:
+    if error := await _first_start(starter):
         logger.error("%s", error)
-        if not starter.must_exit.is_set():
-            idle = starter.seconds_to_await_repair
-            logger.error("answering jobs with this error; exiting after %g s without one", idle)
-            # After a repair the engine is forked beside an open poll, which would swallow a cancel.
-            keep_connections_from_forks()
-            # Each job has the start tried again, so a repair made during the long poll counts.
-            with _any_of(starter.is_ready, starter.must_exit) as settled:
-                await take_jobs(
-                    concurrency=1, until=settled, pace=_SECONDS_BETWEEN_REFUSALS, idle_exit=idle
-                )
+        if starter.must_exit.is_set():
+            if starter.is_head:
+                await tell_one_job(error, starter.local_dir)
+            return 1
+        idle = starter.seconds_to_await_repair
+        logger.error("answering jobs with this error; exiting after %g s without one", idle)
+        # After a repair the engine is forked beside an open poll, which would swallow a cancel.
+        keep_connections_from_forks()
+        # Each job has the start tried again, so a repair made during the long poll counts.
+        with _any_of(starter.is_ready, starter.must_exit) as settled:
+            await take_jobs(
+                concurrency=1, until=settled, pace=_SECONDS_BETWEEN_REFUSALS, idle_exit=idle
+            )
         if not starter.is_ready.is_set():
             return int(starter.must_exit.is_set())
     worker = await starter.ready()
     if not stop.is_set():
         await take_jobs(concurrency=worker.settings.max_concurrency, abandon=worker.lost)
     return int(worker.fault is not None)
+
+
+async def _first_start(starter: Starter) -> WorkerError | None:
+    def on_timeout(error: WorkerError) -> None:
+        if starter.is_head:
+            tell_one_job_from_a_new_process(error, starter.local_dir)
+
+    starter.on_timeout = on_timeout
+    try:
+        await starter.ready(patient=True)
+    except WorkerError as error:
+        return error
+    except Exception as error:
+        logger.exception("the start failed unexpectedly")
+        starter.must_exit.set()
+        message = f"The worker's start failed with {type(error).__name__}."
+        return WorkerError(Code.INTERNAL_ERROR, message, "Its log has the details.", Blame.HOST)
+    finally:
+        starter.on_timeout = None  # a later start has a job in hand, which is handed out again
+    return None
 
 
 @contextlib.contextmanager

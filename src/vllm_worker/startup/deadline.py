@@ -5,7 +5,7 @@ import logging
 import math
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
@@ -20,7 +20,9 @@ _NEWS_SECONDS = 15
 
 
 @contextlib.contextmanager
-def deadline(seconds: float, phases: Phases) -> Iterator[None]:
+def deadline(
+    seconds: float, phases: Phases, before_exit: Callable[[WorkerError], None] | None = None
+) -> Iterator[None]:
     """A signal, because imports and vLLM's start block the event loop.
 
     It comes in slices, so that a pause of the whole process costs one slice at most.
@@ -40,8 +42,13 @@ def deadline(seconds: float, phases: Phases) -> Iterator[None]:
             "Raise VLLM_STARTUP_TIMEOUT, or put the model on the volume with `vllm-worker fetch`.",
             Blame.HOST,
         )
-        logger.error("%s", error)
-        exit_now(1)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        try:
+            logger.error("%s", error)
+            if before_exit:
+                before_exit(error)
+        finally:
+            exit_now(1)
 
     signal.signal(signal.SIGALRM, tick)
     signal.setitimer(signal.ITIMER_REAL, seconds / slices, seconds / slices)

@@ -1,0 +1,84 @@
+"""The one job that a worker takes after its start has failed for good, to give it the cause.
+
+No worker can tell a bad host from a fault that every host will meet. With no job, the queue would
+wait for ever in the second case. With more than one, a bad host would empty it in the first.
+"""
+
+import asyncio
+import contextlib
+import logging
+import pickle
+import subprocess
+import sys
+import time
+from collections.abc import AsyncGenerator
+from pathlib import Path
+from typing import Any, NoReturn
+
+from vllm_worker import runpod_queue
+from vllm_worker.disk import write_atomically
+from vllm_worker.errors import WorkerError
+from vllm_worker.handling import Handling, Job
+from vllm_worker.logs import configure_logging
+from vllm_worker.processes import die_with_parent
+
+logger = logging.getLogger(__spec__.name)  # which is the same when it runs as a program
+
+# A job that waits is handed out at once, and the worker is billed meanwhile.
+_SECONDS_TO_ASK = 3.0
+# A bad host is started again and again, and must not outrun the good ones, which are still loading.
+SECONDS_BETWEEN_JOBS = 30.0
+_SECONDS_TO_REPORT = 30.0
+_LAST_TOLD = "last-failed-job-v1"
+
+
+async def tell_one_job(error: WorkerError, local_dir: Path | None) -> None:
+    note = local_dir / _LAST_TOLD if local_dir else None
+    logger.error("giving this error to one job, if any waits, and then exiting")
+    await asyncio.sleep(_pause_after(note))
+    taken = asyncio.Event()
+
+    async def no_worker() -> NoReturn:
+        raise error
+
+    handling = Handling(lambda _: None, no_worker, is_stock=True)
+
+    def run_job(job: Job) -> AsyncGenerator[Any, None]:
+        taken.set()
+        if note:
+            with contextlib.suppress(OSError):
+                write_atomically(note, "")
+        return handling.run_job(job)
+
+    await runpod_queue.take_jobs(
+        run_job,
+        concurrency=1,
+        stop=taken,
+        new_aggregate=handling.new_aggregate,
+        idle_exit=_SECONDS_TO_ASK,
+    )
+
+
+def _pause_after(note: Path | None) -> float:
+    try:
+        age = time.time() - note.stat().st_mtime if note else SECONDS_BETWEEN_JOBS
+    except OSError:
+        return 0
+    return max(0, SECONDS_BETWEEN_JOBS - abs(age))
+
+
+def tell_one_job_from_a_new_process(error: WorkerError, local_dir: Path | None) -> None:
+    """For a signal handler: the code that it interrupted may hold the event loop and any lock."""
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        subprocess.run(
+            [sys.executable, "-P", "-m", __name__],
+            input=pickle.dumps((error, local_dir)),
+            timeout=SECONDS_BETWEEN_JOBS + _SECONDS_TO_ASK + _SECONDS_TO_REPORT,
+            check=False,
+        )
+
+
+if __name__ == "__main__":
+    die_with_parent()
+    configure_logging()
+    asyncio.run(tell_one_job(*pickle.load(sys.stdin.buffer)))
