@@ -24,7 +24,7 @@ def fuse_library() -> Path:
     return ROOT / ".venv-tools/lib/libfuse3.so"
 
 
-def _serve(store: Path, folder: Path, requests, stale_seconds: float) -> None:
+def _serve(store: Path, folder: Path, requests, stale_seconds: float, has_times: bool) -> None:
     os.environ["FUSE_LIBRARY_PATH"] = str(fuse_library())
     import mfusepy
 
@@ -48,6 +48,8 @@ def _serve(store: Path, folder: Path, requests, stale_seconds: float) -> None:
             found = {field: getattr(stat, field) for field in _STAT_FIELDS}
             if not os.path.isdir(at(path)) and path.endswith(".lease") and path not in written:
                 found["st_size"] = len(self._stale(path))
+            if not has_times and not path.endswith((".lease", ".incomplete")):
+                return found | {"st_mtime": 10**18}
             # Another mount's writes do not show in the times.
             age = 0 if path in written else 3600
             return found | {"st_mtime": int((stat.st_mtime - age * (".incomplete" in path)) * 1e9)}
@@ -112,11 +114,16 @@ def _serve(store: Path, folder: Path, requests, stale_seconds: float) -> None:
 
 
 @contextlib.contextmanager
-def mounted(store: Path, folder: Path, stale_seconds: float = 60) -> Iterator:
-    """One host's view of `store`. Yields its counter of requests. Needs root."""
+def mounted(
+    store: Path, folder: Path, stale_seconds: float = 60, *, has_times: bool = True
+) -> Iterator:
+    """One host's view of `store`. Yields its counter of requests. Needs root.
+
+    Without `has_times`, no write ever shows in a file's times.
+    """
     folder.mkdir()
     requests = _FORK.Value("i", 0)
-    server = _FORK.Process(target=_serve, args=(store, folder, requests, stale_seconds))
+    server = _FORK.Process(target=_serve, args=(store, folder, requests, stale_seconds, has_times))
     server.start()
     try:
         wait_for(lambda: os.path.ismount(folder), what="the FUSE mount")

@@ -41,6 +41,30 @@ def link_atomically(path: Path, target: str) -> None:
     private.replace(path)
 
 
+def has_true_files(folder: Path) -> bool:
+    """False on a volume of objects, where a rename is a copy and times prove nothing.
+
+    Nothing asks that directly. But only a file that exists apart from its name can have two.
+    """
+    first, second = private_path(folder), private_path(folder)
+    try:
+        first.write_bytes(b"")
+        os.link(first, second)
+        return first.stat().st_nlink > 1 or second.stat().st_nlink > 1
+    except OSError:
+        return False
+    finally:
+        remove(first)
+        remove(second)
+
+
+def is_on_fuse(path: Path) -> bool:
+    device = path.stat().st_dev
+    number = f"{os.major(device)}:{os.minor(device)}"
+    mounts = (read_text(Path("/proc/self/mountinfo")) or "").splitlines()
+    return any(line.split()[2] == number and " - fuse" in line for line in mounts)
+
+
 def read_text(path: Path) -> str | None:
     try:
         return path.read_text(encoding="utf-8", errors="replace")

@@ -11,7 +11,8 @@ from testbed.sources import Hub, zero_some
 from tests.support import COMMAND, Process
 
 JOB = {"prompt": "The capital of France is", "max_tokens": 4, "temperature": 0}
-# A disk so slow that the engine is up before the first hash is done.
+# A disk so slow that the engine is up before the first hash is done. Under the second engine,
+# another worker writes a shard again after it was hashed.
 SLOW_HASHING = """
 import os, sys, time
 from pathlib import Path
@@ -20,7 +21,7 @@ from vllm_worker.startup.files import FilePreparation
 from vllm_worker.store.audit import Audit
 
 engine_is_up = Path(os.environ["LOCAL_CACHE_DIR"], "engine-is-up")
-run, audited = Audit.run, FilePreparation.audited
+run, audited, engines = Audit.run, FilePreparation.audited, []
 
 def slow_run(self, memory):
     while not engine_is_up.exists():
@@ -29,6 +30,12 @@ def slow_run(self, memory):
 
 def telling(self):
     engine_is_up.touch()
+    engines.append(self)
+    if len(engines) == 2:
+        while not self.latest().is_audited:
+            time.sleep(0.05)
+        shard = self.latest().models.weight_files[0]
+        shard.write_bytes(shard.read_bytes())
     return audited(self)
 
 Audit.run, FilePreparation.audited = slow_run, telling
@@ -57,4 +64,7 @@ def test_an_engine_that_was_built_on_changed_bytes_is_replaced_before_the_first_
     assert cached.read_bytes() == files[shard].read_bytes()
     assert "into the engine" in before
     assert "ready in" not in before
-    assert "into the engine" in after
+    second, _, third = after.partition("was written to while the engine loaded it")
+    assert "into the engine" in second
+    assert "ready in" not in second
+    assert "into the engine" in third

@@ -10,6 +10,7 @@ import pytest
 
 from testbed.harness import worker_environment
 from testbed.made_up_models import REPO
+from testbed.object_volume import fuse_library
 from testbed.sources import S3, Hub, seaweedfs
 from tests.support import needs_tool
 from vllm_worker.errors import WorkerError
@@ -97,6 +98,12 @@ def machine(
     monkeypatch.undo()
     os.environ.clear()
     os.environ.update(original)
+
+
+@pytest.fixture
+def fuse() -> None:
+    can_mount = os.geteuid() == 0 and os.path.exists("/dev/fuse") and fuse_library().exists()
+    needs_tool(can_mount, "root, /dev/fuse and libfuse3")
 
 
 @pytest.fixture(scope="session")

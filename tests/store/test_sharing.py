@@ -12,8 +12,8 @@ import pytest
 
 from testbed.harness import wait_for, worker_environment
 from testbed.made_up_models import REPO, SHARDS, read, tiny_model
-from testbed.object_volume import fuse_library, mounted
-from tests.support import COMMAND, needs_tool
+from testbed.object_volume import mounted
+from tests.support import COMMAND
 from vllm_worker.store.cache import lease
 
 
@@ -108,12 +108,6 @@ def test_where_a_rename_is_a_copy_two_downloaders_copy_each_file_once(
         assert read(first.result().flags["model"]) == read(second.result().flags["model"]) == files
     assert len(copies) == len(SHARDS)
     assert not list(machine.base.rglob("*.lease"))
-
-
-@pytest.fixture
-def fuse():
-    can_mount = os.geteuid() == 0 and os.path.exists("/dev/fuse") and fuse_library().exists()
-    needs_tool(can_mount, "root, /dev/fuse and libfuse3")
 
 
 def copy_unseen(source, store, mount):

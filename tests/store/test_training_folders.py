@@ -295,3 +295,15 @@ def test_fetch_does_not_fill_local_disk_for_a_volume_that_is_not_there(machine, 
 @given(st.dictionaries(st.text(), st.text('",]}#/\\ a') | st.lists(st.text()), min_size=1))
 def test_a_trailing_comma_changes_no_value(content):
     assert parse_loose_json(json.dumps(content)[:-1].encode() + b", # note\n}") == content
+
+
+@pytest.mark.parametrize("place", ["folder", "hub"])
+def test_workers_with_different_settings_keep_their_own_repairs(machine, hub, place):
+    files = PLAIN | edited(vocab_size=7)
+    hub.publish(REPO, files)
+    name = write(machine.root / "run", files) if place == "folder" else REPO
+    repaired = machine.resolve(MODEL_NAME=name).flags["model"]
+    as_it_is = machine.resolve(MODEL_NAME=name, HF_OVERRIDES='{"vocab_size": 8}').flags["model"]
+    assert parse_loose_json(read(repaired)["config.json"])["vocab_size"] == 8
+    assert machine.resolve(MODEL_NAME=name).flags["model"] == repaired
+    assert read(as_it_is) == files

@@ -35,6 +35,7 @@ from vllm_worker.store.audit import Audit, mending
 from vllm_worker.store.download.opening import open_source
 from vllm_worker.store.plan import Prepared
 from vllm_worker.store.reference import COMMIT
+from vllm_worker.store.rewrites import Sighting
 from vllm_worker.store.verify.adapter import trains_a_tower
 from vllm_worker.store.verify.check import is_multimodal
 from vllm_worker.store.wanted import left_to_vllm
@@ -50,7 +51,9 @@ class Models:
     flags: dict[str, Any]  # overrides for Settings.flags; None drops a flag
     own_adapter: Path | None  # what MODEL_NAME names, if that is an adapter
     config: dict[str, Any]
+    folders: list[Path]
     weight_files: list[Path]
+    sightings: list[Sighting]
     identity: str
     has_chat_template: bool  # false only if chat requests are sure to fail
     report: dict[str, Any]
@@ -162,7 +165,10 @@ def gather_models(
 
     early = EarlyView(store, lambda model: on_arriving(with_model(model))) if on_arriving else None
     model = store.complete(prepared["model"], early)
-    return with_model(store.present(model)), [model, *whole.values()]
+    shown = store.present(model)
+    if early:
+        shown = replace(shown, sightings=list(dict.fromkeys(early.sightings + shown.sightings)))
+    return with_model(shown), [model, *whole.values()]
 
 
 def _models(settings: Settings, facts: Facts, resolved: dict[str, Resolved]) -> Models:
@@ -181,7 +187,9 @@ def _models(settings: Settings, facts: Facts, resolved: dict[str, Resolved]) -> 
         flags=_engine_flags(settings, resolved) | lora,
         own_adapter=resolved[OWN_ADAPTER].path if OWN_ADAPTER in resolved else None,
         config=config,
+        folders=[item.path for item in resolved.values()],
         weight_files=[path for item in resolved.values() for path in item.weight_files],
+        sightings=[each for item in resolved.values() for each in item.sightings],
         identity=hashlib.sha256("\n".join(identities).encode()).hexdigest()[:32],
         has_chat_template=_can_chat(settings, config, resolved),
         report={

@@ -19,6 +19,7 @@ from vllm_worker.store.measure import header_of
 from vllm_worker.store.plan import Prepared
 from vllm_worker.store.presenting import Resolved
 from vllm_worker.store.reference import Folder
+from vllm_worker.store.rewrites import Sighting, sight
 from vllm_worker.store.store import Store
 
 logger = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ class EarlyView:
         self._store, self._on_ready = store, on_ready
         self._headers: dict[str, bytes] = {}
         self._view = Path()
+        self.sightings: list[Sighting] = []  # of each file, from before the engine could open it
 
     def begin(self, prepared: Prepared) -> None:
         plan = prepared.plan
@@ -53,11 +55,13 @@ class EarlyView:
             return
         resolved = self._store.present(prepared, headers)
         self._headers, self._view = headers, resolved.path
+        self.sightings += resolved.sightings
         self._on_ready(resolved)
 
     def land(self, file: RemoteFile, path: Path) -> None:
         if file.name not in self._headers:
             return
+        self.sightings.append(sight(path))
         try:
             is_same = local_header(path) == self._headers[file.name]
         except ValueError:

@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +16,7 @@ from vllm_worker.store.download.transfer import loading_order
 from vllm_worker.store.needs import Fault, faults_error
 from vllm_worker.store.plan import Plan, Prepared
 from vllm_worker.store.planning import needed_names
+from vllm_worker.store.rewrites import Sighting, sight
 from vllm_worker.store.verify.hashes import CHANGED, FETCH_RECORDS, HUB_RECORDS
 from vllm_worker.store.verify.markers import KnownFile, Stamp, stamp_of
 
@@ -36,7 +37,12 @@ class _Entry:
     name: str
     file: KnownFile
     stamp: Stamp
+    sighting: Sighting | None  # of a file that is to be read
     is_sound: bool | None  # as far as markers tell
+
+    @property
+    def path(self) -> Path:
+        return self.plan.files.path(self.name) or self.file.path
 
 
 class Audit:
@@ -71,8 +77,29 @@ class Audit:
         )
         judged = list(zip(self._pending, verdicts, strict=True))
         _refuse([entry for entry, is_sound in judged if is_sound is False])
-        if replaced := [entry for entry, is_sound in judged if is_sound is None]:
+        if replaced := [entry.path for entry, is_sound in judged if is_sound is None]:
             raise _changed(replaced, "was replaced, or could not be read, while it was hashed")
+
+
+def sight_files(plan: Plan) -> list[Sighting]:
+    """Take these before the files are hashed or loaded."""
+    files = plan.files
+    paths = [
+        holder.folder / name
+        for name in sorted(needed_names(plan))
+        # In a folder of the user's, a training run may be writing its logs.
+        if (holder := files.holder(name)) and (holder.is_download or name in plan.findings.used)
+    ]
+    with ThreadPoolExecutor(_STREAMS) as pool:
+        return list(pool.map(sight, paths))
+
+
+def check_unchanged(sightings: Sequence[Sighting]) -> None:
+    """Once the engine has loaded the files: were they the same all the while?"""
+    with ThreadPoolExecutor(_STREAMS) as pool:
+        verdicts = list(pool.map(Sighting.still_holds, sightings))
+    if changed := [s.path for s, holds in zip(sightings, verdicts, strict=True) if not holds]:
+        raise _changed(changed, "was written to while the engine loaded it")
 
 
 def mending(attempt: Callable[[], T]) -> T:
@@ -103,21 +130,21 @@ def _look_up(plan: Plan, name: str) -> _Entry | None:
         stamp = stamp_of(file.path)
     except OSError:
         stamp = Stamp(0, 0, 0)  # reading it will fail
-    return _Entry(plan, name, file, stamp, plan.files.hashes.markers.recall(file, stamp))
+    is_sound = plan.files.hashes.markers.recall(file, stamp)
+    return _Entry(plan, name, file, stamp, sight(file.path) if is_sound is None else None, is_sound)
 
 
 def _judge(entry: _Entry, readers: int) -> bool | None:
     """None if the engine may have read other bytes than we did."""
-    file, before = entry.file, entry.stamp
+    file = entry.file
     try:
         is_sound = file.checksum.fits(file.path, readers)
-        after = stamp_of(file.path)
     except OSError as error:
         logger.warning("Cannot read %s: %s", file.path, error.strerror)
         return None
-    if (after.size, after.mtime_ns) != (before.size, before.mtime_ns):
+    if sight(file.path) != entry.sighting:
         return None
-    entry.plan.files.hashes.markers.note(file, before, is_sound=is_sound)
+    entry.plan.files.hashes.markers.note(file, entry.stamp, is_sound=is_sound)
     return is_sound
 
 
@@ -128,13 +155,12 @@ def _refuse(changed: list[_Entry]) -> None:
             names = [other.name for other in changed if other.plan is entry.plan]
             raise changed_in_folder(holder.folder, names)
     if changed:
-        raise _changed(changed, CHANGED)
+        raise _changed([entry.path for entry in changed], CHANGED)
 
 
-def _changed(entries: list[_Entry], problem: str) -> ChangedFiles:
-    first = entries[0]
-    message = f"{first.plan.files.path(first.name)} {problem}."
-    if len(entries) > 1:
-        message += f" The same goes for {len(entries) - 1} more."
+def _changed(paths: list[Path], problem: str) -> ChangedFiles:
+    message = f"{paths[0]} {problem}."
+    if others := len(set(paths)) - 1:
+        message += f" The same goes for {others} more."
     hint = "Check the disk, and that nothing else writes to the file."
     return ChangedFiles(Code.MODEL_INCOMPLETE, message, hint, Blame.HOST)

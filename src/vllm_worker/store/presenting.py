@@ -1,5 +1,6 @@
 """Gives the engine a checked model: one folder of links, with any repairs made there."""
 
+import hashlib
 import json
 import logging
 from collections import Counter
@@ -8,9 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from vllm_worker.store.audit import sight_files
 from vllm_worker.store.download.transfer import disk_error
 from vllm_worker.store.plan import Plan, Prepared
 from vllm_worker.store.reference import COMMIT, Folder
+from vllm_worker.store.rewrites import Sighting
 from vllm_worker.store.verify.remote_code import CODE_CONFIGS
 from vllm_worker.store.verify.weights import is_weight
 from vllm_worker.store.view import VIEWS, build_view, claim_view, fingerprint
@@ -24,6 +27,7 @@ class Resolved:
     identity: str
     config: dict[str, Any]
     weight_files: list[Path]
+    sightings: list[Sighting]  # of its files, from before the engine is given them
     has_chat_template: bool
     needs_mistral_tokenizer: bool
     report: dict[str, Any]
@@ -36,7 +40,8 @@ def present(prepared: Prepared, local_dir: Path, stand_ins: Mapping[str, bytes] 
     links = {n: path for n in sorted(files.names - findings.hidden) if (path := files.path(n))}
     for code in prepared.code.values():
         links |= {name: path for name in code.findings.used if (path := code.files.path(name))}
-    texts = {**_edited_configs(plan), **stand_ins}
+    repairs = _edited_configs(plan)
+    texts = {**repairs, **stand_ins}
     try:
         version = plan.commit or ""
         is_sampled = isinstance(plan.reference, Folder) or not COMMIT.fullmatch(version)
@@ -46,6 +51,7 @@ def present(prepared: Prepared, local_dir: Path, stand_ins: Mapping[str, bytes] 
         version += "".join(f"-{str(code.commit)[:8]}" for code in prepared.code.values())
         version += "-built-in" if findings.built_in_instead else ""
         view = local_dir / VIEWS / plan.needs.role / plan.reference.name / version
+        view = view.with_name(view.name + _variant(repairs, findings.hidden))
         view = _link(plan, view, links, texts, local_dir if is_sampled else None)
     except OSError as error:
         raise disk_error(str(plan.reference), 0, {str(error.filename): error}) from error
@@ -57,6 +63,7 @@ def present(prepared: Prepared, local_dir: Path, stand_ins: Mapping[str, bytes] 
         identity=f"{plan.reference.name}@{version}",
         config=findings.config,
         weight_files=[links[name] for name in findings.weights if name in links],
+        sightings=[s for each in (plan, *prepared.code.values()) for s in sight_files(each)],
         has_chat_template=findings.has_chat_template,
         needs_mistral_tokenizer=findings.needs_mistral_tokenizer,
         report={
@@ -69,6 +76,14 @@ def present(prepared: Prepared, local_dir: Path, stand_ins: Mapping[str, bytes] 
             "sources": {n: h.label for n in links if (h := files.holder(n))},
         },
     )
+
+
+def _variant(repairs: Mapping[str, bytes], hidden: set[str]) -> str:
+    """These depend on the settings, and another worker on this machine may have other ones."""
+    if not repairs and not hidden:
+        return ""
+    changes = [{n: hashlib.sha256(text).hexdigest() for n, text in repairs.items()}, sorted(hidden)]
+    return "-" + hashlib.sha256(json.dumps(changes, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def _link(

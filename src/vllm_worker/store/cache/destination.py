@@ -13,6 +13,7 @@ from vllm_worker.store.cache.snapshots import repo_dirs
 from vllm_worker.store.checksum import Checksum
 from vllm_worker.store.listing import Listing, RemoteFile, save_listing
 from vllm_worker.store.reference import COMMIT, DEFAULT_REVISION, Remote
+from vllm_worker.store.rewrites import move_into_place
 from vllm_worker.store.verify.damage import find_damage
 from vllm_worker.store.verify.fileset import scan
 from vllm_worker.store.verify.hashes import FETCH_RECORDS, Hashes, is_text
@@ -79,11 +80,11 @@ class CacheDestination:
     def publish(self, file: RemoteFile, verified: Path) -> None:
         self._keep_edit(file)
         if _takes_links(verified.parent):
-            verified.replace(self.scratch / file.blob)
+            move_into_place(verified, self.scratch / file.blob)
             self._link(file)
         else:  # not by way of a blob, which a waiting worker would start to move as well
             self.path_of(file).parent.mkdir(parents=True, exist_ok=True)
-            verified.replace(self.path_of(file))
+            move_into_place(verified, self.path_of(file))
 
     def mark_verified(self, file: RemoteFile, checksum: Checksum) -> None:
         known = known_file(self.path_of(file), checksum, self._repo, file.blob)
@@ -111,7 +112,7 @@ class CacheDestination:
         except OSError as error:
             if error.errno not in _NO_SYMLINKS:
                 raise
-            blob.replace(pointer)
+            move_into_place(blob, pointer)
 
 
 def _takes_links(private_folder: Path) -> bool:
@@ -139,7 +140,7 @@ class FolderDestination:
     def publish(self, file: RemoteFile, verified: Path) -> None:
         path = self._inside(file.name)
         path.parent.mkdir(parents=True, exist_ok=True)
-        verified.replace(path)
+        move_into_place(verified, path)
         self.record(file)
 
     def path_of(self, file: RemoteFile) -> Path:

@@ -1,6 +1,7 @@
 """Notes of what hashing a file showed. Each holds only until that file is written to or replaced.
 
 A marker is written in place: one that is torn or lost only costs reading the file again.
+On a volume of objects a file can change and keep its stamp, so no marker vouches for one there.
 """
 
 import contextlib
@@ -11,6 +12,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from vllm_worker.disk import has_true_files, is_on_fuse, remove
 from vllm_worker.store.checksum import Checksum
 
 RECORDS = ".vllm-worker"
@@ -67,13 +69,23 @@ class Markers:
         return None
 
     def note(self, file: KnownFile, stamp: Stamp, *, is_sound: bool) -> None:
+        shared, local = _shared_place(file), self._local_place(file)
+        if local:
+            remove(local)
         # Bad bytes may be the doing of this host's mount, so other hosts judge for themselves.
-        shared = _shared_place(file) if is_sound else None
-        for place in filter(None, (shared, self._local_place(file))):
+        if shared and is_sound:
             with contextlib.suppress(OSError):
-                place.parent.mkdir(parents=True, exist_ok=True)
-                place.write_text(json.dumps(_marker(file, stamp, is_sound)))
+                shared.parent.mkdir(parents=True, exist_ok=True)
+                # With no stamp, it still gives a bucket's checksum.
+                _write(
+                    shared, _marker(file, stamp if has_true_files(shared.parent) else None, True)
+                )
                 return
+        with contextlib.suppress(OSError):
+            # A mount that cannot be written cannot be tried either, and may be of objects.
+            if local and not (is_sound and is_on_fuse(file.path)):
+                local.parent.mkdir(parents=True, exist_ok=True)
+                _write(local, _marker(file, stamp, is_sound))
 
     def note_fetched(self, file: KnownFile) -> None:
         with contextlib.suppress(OSError):
@@ -88,14 +100,20 @@ def _shared_place(file: KnownFile) -> Path | None:
     return file.home / _SHARED / file.blob if file.home else None
 
 
-def _marker(file: KnownFile, stamp: Stamp, is_sound: bool) -> dict[str, Any]:
+def _marker(file: KnownFile, stamp: Stamp | None, is_sound: bool) -> dict[str, Any]:
     return {
         # Relative, because a pod and a worker mount one volume at different paths.
         "file": os.path.relpath(file.path, file.home or "/"),
         "checksum": asdict(file.checksum),
-        "stamp": asdict(stamp),
+        "stamp": asdict(stamp) if stamp else None,
         "is_sound": is_sound,
     }
+
+
+def _write(place: Path, marker: dict[str, Any]) -> None:
+    # Other workers may be reading the checksum in it.
+    if _read(place) != marker:
+        place.write_text(json.dumps(marker))
 
 
 def _read(place: Path) -> Any:

@@ -1,0 +1,68 @@
+"""Tells whether a file was written to while the engine read it.
+
+On a volume of objects a rename is a copy. Two copies to one name can leave a hole in a file of the
+right size, and another host's writes may not show in its times. So there each copy is counted, by
+empty files that are never written again: a new name is found even where all else is stale.
+"""
+
+import contextlib
+import hashlib
+import itertools
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_worker.disk import has_true_files
+from vllm_worker.store.verify.markers import RECORDS
+
+_COUNTS = Path(RECORDS, "copies-v1")
+
+
+@dataclass(frozen=True)
+class Sighting:
+    path: Path
+    size_and_time: tuple[int, int] | None
+    copies: int
+
+    def still_holds(self) -> bool:
+        return sight(self.path) == self
+
+
+def sight(path: Path) -> Sighting:
+    copies = _count(path)
+    try:
+        with path.open("rb", buffering=0) as file:  # which makes a network mount ask again
+            status = os.fstat(file.fileno())
+    except OSError:
+        return Sighting(path, None, copies)
+    return Sighting(path, (status.st_size, status.st_mtime_ns), copies)
+
+
+def move_into_place(source: Path, target: Path) -> None:
+    if has_true_files(source.parent):
+        source.replace(target)
+        return
+    # Before, for a reader that ends during the copy, and after, for one that began during it.
+    _add_one(target)
+    try:
+        source.replace(target)
+    finally:
+        with contextlib.suppress(OSError):
+            _add_one(target)
+
+
+def _tally(path: Path) -> Path:
+    real = Path(os.path.realpath(path))
+    home = next((p for p in real.parents if p.name.startswith("models--")), real.parent)
+    return home / _COUNTS / hashlib.sha256(bytes(real.relative_to(home))).hexdigest()[:32]
+
+
+def _count(path: Path) -> int:
+    tally = _tally(path)
+    return next(n for n in itertools.count() if not os.path.exists(f"{tally}.{n}"))
+
+
+def _add_one(path: Path) -> None:
+    tally = _tally(path)
+    tally.parent.mkdir(parents=True, exist_ok=True)
+    Path(f"{tally}.{_count(path)}").write_bytes(b"")
