@@ -1,8 +1,9 @@
+import gzip
 import io
 import json
 import os
 import tarfile
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
@@ -10,8 +11,11 @@ import pytest
 from testbed.harness import Endpoint, native_text
 from testbed.real_models import linked_model
 from tests.support import GREEDY
+from vllm_worker.engine.parsers.subject import Choice, Subject
+from vllm_worker.facts import load_facts
+from vllm_worker.settings import load_settings
 from vllm_worker.startup import cache as startup_cache
-from vllm_worker.startup import cache_homes
+from vllm_worker.startup import cache_archive, cache_homes, parsers
 from vllm_worker.startup.cache import StartupCache
 
 NOTHING = frozenset()
@@ -78,6 +82,50 @@ def test_an_archive_cannot_write_outside_its_folder(worker, tmp_path):
         tar.addfile(tarfile.TarInfo("../../escaped"), io.BytesIO())
     assert worker("b").restore("model") == "damaged"
     assert not list(tmp_path.rglob("escaped"))
+
+
+@pytest.mark.parametrize("excess", ["one file", "many files", "a header", "after the end"])
+def test_an_archive_that_unpacks_past_the_limit_is_ignored(worker, monkeypatch, excess):
+    monkeypatch.setattr(startup_cache, "MAX_ARCHIVE_BYTES", 100_000)
+    monkeypatch.setattr(cache_archive, "_OVERHEAD_BYTES", 100_000)
+    fill(worker("a"), data=bytes(100_000)).publish("model", NOTHING)
+    assert worker("at the limit").restore("model") == "hit"
+    sizes = {"one file": [100_001], "many files": [10_001] * 10}.get(excess, [1])
+    with gzip.open(worker("a").archive("model"), "wb") as stream:
+        with tarfile.open(fileobj=stream, mode="w") as tar:
+            for number, size in enumerate(sizes):
+                member = tarfile.TarInfo(f"vllm/{number}")
+                member.size = size
+                member.pax_headers = {"comment": "x" * 300_000 * (excess == "a header")}
+                tar.addfile(member, io.BytesIO(bytes(size)))
+        stream.write(bytes(300_000 * (excess == "after the end")))
+    assert worker("b").restore("model") == "damaged"
+    assert not [path for path in worker("b").local_root.rglob("*") if path.is_file()]
+
+
+@pytest.mark.parametrize(
+    "note",
+    [
+        {"tools": "no_such_parser"},
+        {"tools": ["hermes"]},
+        {"tools": "hermes", "reasoning": "hermes"},
+        {"nearest": "no_such_parser"},
+        {"tools": "hermes", "may_never_think": "no"},
+        {"parser": "hermes"},
+    ],
+)
+def test_a_note_that_names_no_real_parser_is_ignored_and_replaced(worker, tmp_path, note):
+    (tmp_path / "chat_template.jinja").write_text("{{ tools }}")
+    subject, settings = Subject(tokenizer=str(tmp_path)), load_settings({}, load_facts())
+    worker("a").remember(parsers._topic(subject), note)
+    worker("a").publish("model", NOTHING)
+    worker("b").restore("model")
+    assert parsers.known_choice(settings, subject, worker("b")) is None
+    restored, right = worker("b").listing(), Choice("hermes", "qwen3", writes_calls=True)
+    worker("b").remember(parsers._topic(subject), asdict(right))
+    assert worker("b").publish("model", restored)
+    worker("c").restore("model")
+    assert parsers.known_choice(settings, subject, worker("c")) == right
 
 
 def test_sizes_are_bounded_and_the_oldest_archive_goes_first(worker, monkeypatch):

@@ -5,19 +5,19 @@ local disk, and each home holds one archive per configuration, replaced only as 
 """
 
 import contextlib
-import gzip
 import hashlib
+import io
 import json
 import logging
 import shutil
-import tarfile
 import tempfile
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from vllm_worker.disk import read_text
+from vllm_worker.startup.cache_archive import DamagedArchive, pack, unpack
 from vllm_worker.startup.cache_homes import FolderHome, Home
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ _FOLDERS = {
 _SCRATCH = {"HUMMING_TMP_DIR": "humming", "TILELANG_TMP_DIR": "tilelang"}
 _FILLED = ".filled"
 _STAY_HERE = (".lock", ".log", _FILLED)
-_UNREADABLE = (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile)
+_NOTES = "notes-v1"
 
 
 def cache_key(factors: object) -> str:
@@ -68,6 +68,7 @@ class StartupCache:
     volume: Path | None
     key: str
     named_home: Home | None = None
+    has_other_nodes: bool = False
 
     @property
     def folder(self) -> Path:
@@ -107,7 +108,7 @@ class StartupCache:
 
     def recall(self, subject: object) -> dict[str, Any]:
         """The note that an earlier worker left on this subject, if any."""
-        with contextlib.suppress(OSError, ValueError, TypeError):
+        with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
             return dict(json.loads(self._note(subject).read_bytes()))
         return {}
 
@@ -117,14 +118,16 @@ class StartupCache:
             self._note(subject).write_text(json.dumps(note))
 
     def _note(self, subject: object) -> Path:
-        return self.folder / "notes-v1" / f"{cache_key(subject)}.json"
+        return self.folder / _NOTES / f"{cache_key(subject)}.json"
 
     def seed(self, baked: Path) -> None:
         if baked.is_dir():
             shutil.copytree(baked, self.folder / _FOLDERS["VLLM_CACHE_ROOT"], dirs_exist_ok=True)
 
     def restore(self, model_identity: str) -> str:
-        """Returns "hit", "local" (this disk has it already), "miss" or "damaged"."""
+        """Returns "hit", "local" (this disk has it already), "miss", "damaged" or "skipped"."""
+        if self._is_doubted(model_identity):
+            return "skipped"
         # Not "any file is there": vLLM's import, which runs meanwhile, writes some too.
         if self._mark(model_identity).exists():
             return "local"
@@ -135,7 +138,7 @@ class StartupCache:
                     self._unpack(archive)
             except FileNotFoundError:
                 continue
-            except _UNREADABLE as error:
+            except DamagedArchive as error:
                 logger.warning("start-up cache %s in %s is damaged (%s)", name, home, error)
                 with contextlib.suppress(OSError):
                     home.set_aside(name)
@@ -157,23 +160,48 @@ class StartupCache:
     def _unpack(self, archive: IO[bytes]) -> None:
         self.folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self.folder.parent) as private:
-            with gzip.open(archive) as stream:
-                with tarfile.open(fileobj=stream, mode="r|") as tar:
-                    tar.extractall(private, filter="data")
-                stream.read()  # gzip verifies its checksum only at the very end
+            unpack(archive, Path(private), MAX_ARCHIVE_BYTES)
             for file in [path for path in Path(private).rglob("*") if path.is_file()]:
                 target = self.folder / file.relative_to(private)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 file.replace(target)
 
-    def set_aside(self, model_identity: str) -> None:
+    def doubt(self, model_identity: str) -> None:
+        """Has this worker start without the archive. Other workers go on using it."""
         shutil.rmtree(self.folder, ignore_errors=True)
-        for home in self._homes():
+        for home in self._homes_of_doubt():
+            with contextlib.suppress(OSError):
+                home.store(self._doubt_name(model_identity), io.BytesIO())
+
+    def settle_doubt(self, model_identity: str, *, is_bad: bool) -> None:
+        for home in self._homes() if is_bad else ():
             with contextlib.suppress(OSError):
                 home.set_aside(self._name(model_identity))
+        for home in self._homes_of_doubt():
+            with contextlib.suppress(OSError):
+                home.remove(self._doubt_name(model_identity))
+
+    def _is_doubted(self, model_identity: str) -> bool:
+        for home in self._homes_of_doubt():
+            with contextlib.suppress(OSError):
+                if home.has(self._doubt_name(model_identity)):
+                    return True
+        return False
+
+    def _homes_of_doubt(self) -> list[Home]:
+        # Nodes can only start again as new containers, which may have new disks.
+        return [FolderHome(self.folder.parent), *(self._homes() if self.has_other_nodes else ())]
+
+    def _doubt_name(self, model_identity: str) -> str:
+        return f"{self._name(model_identity)}.doubted"
 
     def listing(self) -> frozenset[str]:
-        return frozenset(str(file.relative_to(self.folder)) for file in self._files())
+        """Notes count by their content too, so that a corrected one is published."""
+        return frozenset(
+            str(file.relative_to(self.folder))
+            + (f" {read_text(file)}" if file.parent.name == _NOTES else "")
+            for file in self._files()
+        )
 
     def _files(self) -> list[Path]:
         return sorted(
@@ -191,7 +219,7 @@ class StartupCache:
                 if listing <= restored and home.has(name):
                     continue
                 with tempfile.TemporaryFile(dir=self.folder.parent) as archive:
-                    self._pack(archive)
+                    pack(self.folder, self._files(), archive, MAX_ARCHIVE_BYTES)
                     home.store(name, archive)
             except OSError as error:
                 logger.warning("start-up cache not published to %s: %s", home, error)
@@ -199,12 +227,3 @@ class StartupCache:
                 logger.info("start-up cache published to %s/%s", home, name)
                 published = True
         return published
-
-    def _pack(self, archive: IO[bytes]) -> None:
-        files = self._files()
-        if (size := sum(file.stat().st_size for file in files)) > MAX_ARCHIVE_BYTES:
-            raise OSError(f"{size} bytes is over the limit")
-        with tarfile.open(fileobj=archive, mode="w:gz", compresslevel=1) as tar:
-            for file in files:
-                tar.add(file, str(file.relative_to(self.folder)))
-        archive.seek(0)

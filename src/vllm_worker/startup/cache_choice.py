@@ -36,7 +36,13 @@ def _cache(settings: Settings, device: str, unrelated_flags: Collection[str]) ->
         settings.local_cache_dir,  # compiled code holds absolute paths
     ]
     volume = settings.base_path if settings.startup_cache else None
-    return StartupCache(settings.local_cache_dir, volume, cache_key(factors), _named_home(settings))
+    return StartupCache(
+        settings.local_cache_dir,
+        volume,
+        cache_key(factors),
+        _named_home(settings),
+        has_other_nodes=settings.flags.get(FlagName.NNODES, 1) > 1,
+    )
 
 
 def _named_home(settings: Settings) -> Home | None:

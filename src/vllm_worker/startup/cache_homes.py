@@ -25,6 +25,7 @@ class Home(Protocol):
     def has(self, name: str) -> bool: ...
     def store(self, name: str, archive: IO[bytes]) -> None: ...
     def set_aside(self, name: str) -> None: ...
+    def remove(self, name: str) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,9 @@ class FolderHome:
     def set_aside(self, name: str) -> None:
         (self.folder / name).replace((self.folder / name).with_suffix(".bad"))
 
+    def remove(self, name: str) -> None:
+        (self.folder / name).unlink(missing_ok=True)
+
     def _prune(self) -> None:
         total = 0
         with contextlib.suppress(FileNotFoundError):  # another worker is pruning
@@ -91,6 +95,9 @@ class BucketHome:
             client.put_object(**place, Body=archive)
 
     def set_aside(self, name: str) -> None:
+        self.remove(name)
+
+    def remove(self, name: str) -> None:
         self._did(name, lambda client, place: client.delete_object(**place))
 
     def _did(self, name: str, action: Callable[[Any, dict[str, str]], object]) -> bool:

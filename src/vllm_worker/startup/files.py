@@ -15,10 +15,11 @@ from vllm_worker.processes import process_mark
 from vllm_worker.settings import Settings
 from vllm_worker.startup.cache import StartupCache
 from vllm_worker.startup.child import Child, Report
+from vllm_worker.startup.inputs import Inputs, inputs_of
 from vllm_worker.startup.model_files import Models, gather_models, resolve_models
 from vllm_worker.startup.pace import PaceWarning
 from vllm_worker.startup.read_ahead import read_ahead, spare_memory
-from vllm_worker.store.audit import Audit
+from vllm_worker.store.audit import Audit, check_unchanged
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +27,7 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Files:
     models: Models
+    inputs: Inputs
     cache_state: str
     cache_listing: frozenset[str]
     is_whole: bool  # false while the weights are arriving
@@ -55,9 +57,10 @@ class FilePreparation:
         return self._files
 
     def audited(self) -> Files:
-        """Waits until every file has come and has its right hash. Raises any fault."""
+        """Once the engine has read them: waits until every file is known to have been right."""
         while self._files is None or not self._files.is_audited:
             self._receive()
+        check_unchanged(self._files.models.sightings)
         return self._files
 
     def raise_any_fault(self) -> None:
@@ -95,7 +98,8 @@ def _prepare(
         logger.info("start-up cache: %s", state)
         with contextlib.suppress(OSError):  # it only saves time
             cache.seed(BAKED_CACHE)
-        files = Files(models, state, cache.listing(), is_whole, is_audited)
+        inputs = inputs_of(settings.flags, models.folders)
+        files = Files(models, inputs, state, cache.listing(), is_whole, is_audited)
         report(files)
         return files
 
@@ -132,7 +136,8 @@ def _prepare(
     audit, memory = Audit(prepared), spare_memory()
     hashing = side.submit(audit.run, memory)
     if restoring:
-        files = replace(restoring[0].result(), models=models, is_whole=True)
+        inputs = inputs_of(settings.flags, models.folders)
+        files = replace(restoring[0].result(), models=models, inputs=inputs, is_whole=True)
         report(files)
     else:
         # Hashing is the read-ahead of the files that it reads.

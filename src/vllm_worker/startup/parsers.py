@@ -1,6 +1,5 @@
 """Settles the tool and reasoning parsers: by the settings, the cache, or a child's trials."""
 
-import contextlib
 import dataclasses
 import functools
 import logging
@@ -8,9 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from vllm_worker import environment
 from vllm_worker.engine.parsers.subject import Choice, Subject
 from vllm_worker.errors import WorkerError
+from vllm_worker.facts import Facts, load_facts
 from vllm_worker.flag_names import FlagName
 from vllm_worker.settings import Settings
 from vllm_worker.startup.cache import StartupCache
@@ -40,15 +42,29 @@ def subject_of(flags: Mapping[str, Any], config: Mapping[str, Any]) -> Subject:
     )
 
 
-def known_choice(settings: Settings, subject: Subject, cache: StartupCache) -> Choice | None:
+def known_choice(
+    settings: Settings, subject: Subject, cache: StartupCache, facts: Facts | None = None
+) -> Choice | None:
     """One that takes no trials."""
     is_needed = settings.tool_parser == "auto" or settings.chooses_reasoning_parser
     if settings.flags.get(FlagName.SKIP_TOKENIZER_INIT) or not subject.may_have_markup():
         return Choice()
-    with contextlib.suppress(TypeError):
-        if note := cache.recall(_topic(subject)):
-            return Choice(**note)
+    if note := cache.recall(_topic(subject)):
+        if choice := _choice_in(note, facts or load_facts()):
+            return choice
+        logger.warning("The start-up cache's note names no parser of this vLLM, and is ignored.")
     return None if is_needed else Choice(has_reasoning_markup="</think>" in subject.template_text())
+
+
+def _choice_in(note: Mapping[str, Any], facts: Facts) -> Choice | None:
+    try:
+        choice = msgspec.convert(note, Choice)
+    except msgspec.ValidationError:
+        return None
+    tools = {None, *facts.flags[FlagName.TOOL_CALL_PARSER].choices}
+    reasoning = {None, *facts.flags[FlagName.REASONING_PARSER].choices}
+    is_real = {choice.tools, choice.nearest} <= tools and choice.reasoning in reasoning
+    return choice if is_real and note.keys() <= dataclasses.asdict(choice).keys() else None
 
 
 def tool_parser_for(settings: Settings, choice: Choice) -> Parsers:
@@ -91,9 +107,11 @@ def _why_none_fits(choice: Choice) -> tuple[str, str]:
 class ParserChoice:
     """Make it after vLLM's import and before the engine, beside whose start the trials run."""
 
-    def __init__(self, settings: Settings, subject: Subject, cache: StartupCache) -> None:
+    def __init__(
+        self, settings: Settings, subject: Subject, cache: StartupCache, facts: Facts
+    ) -> None:
         self._settings, self._subject, self._cache = settings, subject, cache
-        self._choice = known_choice(settings, subject, cache)
+        self._choice = known_choice(settings, subject, cache, facts)
         self._how = "from the start-up cache"
         self._has_failed = False
         if self._choice is None:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm_worker.codes import Code
-from vllm_worker.engine.memory import SAVINGS, TooManySequences, next_savings
+from vllm_worker.engine.memory import TooManySequences, next_savings
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.flag_names import FlagName
 from vllm_worker.startup.cache import StartupCache
+from vllm_worker.startup.inputs import Inputs
 from vllm_worker.store.audit import MENDING_ROUNDS, ChangedFiles
 
 logger = logging.getLogger(__name__)
@@ -35,8 +36,9 @@ class Launch:
     chosen: Mapping[str, Any]  # the flags that the owner set, which stand
     gpu_bytes: list[int]
     model_identity: str
+    inputs: Inputs  # the identity has only samples, and of only some files
     cache: StartupCache
-    is_cache_warm: bool
+    cache_state: str
     is_early: bool  # the weights are still arriving
 
     @property
@@ -50,19 +52,18 @@ class Recovery:
         self.may_start_early = True
         self._savings: dict[str, Any] | None = None
         self._launch: Launch | None = None
-        self._has_launched = False
+        self._has_doubted_cache = False
         self._mendings = 0
-        self._refused: tuple[dict[str, Any], str, WorkerError] | None = None
+        self._refused: tuple[dict[str, Any], Inputs, WorkerError] | None = None
 
     def flags_for(self, launch: Launch) -> dict[str, Any]:
-        """With what memory has forced so far. Raises the fault that these very flags ended in."""
+        """With what memory has forced so far. Raises the fault that these very inputs ended in."""
         if self._savings is None:
-            noted = launch.cache.recall(launch.subject)
-            self._savings = {name: value for name, value in noted.items() if name in SAVINGS}
+            self._savings = _savings_in(launch.cache.recall(launch.subject))
             if self._savings:
                 logger.warning("memory ran out for an earlier worker with these settings")
         flags = launch.flags | self._savings
-        if self._refused and self._refused[:2] == (flags, launch.model_identity):
+        if self._refused and self._refused[:2] == (flags, launch.inputs):
             raise self._refused[2]
         if self._savings:
             logger.warning("memory ran out, so this start uses %s", self._savings)
@@ -77,6 +78,9 @@ class Recovery:
 
     def note_success(self) -> None:
         launch, self._launch = self._launch, None
+        if launch and launch.cache_state == "skipped":
+            logger.warning("start-up cache set aside, as the start succeeded without it")
+            launch.cache.settle_doubt(launch.model_identity, is_bad=True)
         if launch and self._savings:
             launch.cache.remember(launch.subject, self._savings)
 
@@ -96,7 +100,7 @@ class Recovery:
             self.may_start_early = False
             return 0
         if launch:
-            if self._set_cache_aside(error, launch):
+            if self._doubt_cache(error, launch):
                 if alone:
                     return 0
             elif isinstance(error, TooManySequences) and FlagName.MAX_NUM_SEQS in launch.chosen:
@@ -104,7 +108,7 @@ class Recovery:
                 error = WorkerError(error.code, error.message, error.hint, Blame.DEPLOYMENT)
             tried = launch.flags | (self._savings or {})
             if error.blame is Blame.DEPLOYMENT:
-                self._refused = (tried, launch.model_identity, error)
+                self._refused = (tried, launch.inputs, error)
             elif alone and (savings := next_savings(error, tried, launch.chosen)):
                 self._savings = (self._savings or {}) | savings
                 if isinstance(error, TooManySequences):
@@ -114,12 +118,27 @@ class Recovery:
             return pause
         if error.blame is Blame.DEPLOYMENT and not alone:
             self.lasting_fault = error  # the other nodes exit, so there is no checking again
+        if launch and launch.cache_state == "skipped":
+            launch.cache.settle_doubt(launch.model_identity, is_bad=False)
+        self._has_doubted_cache = False
         raise error
 
-    def _set_cache_aside(self, error: WorkerError, launch: Launch) -> bool:
-        is_first, self._has_launched = not self._has_launched, True
-        if not (is_first and launch.is_cache_warm) or error.code in _NO_SHORTCUTS_FAULT:
+    def _doubt_cache(self, error: WorkerError, launch: Launch) -> bool:
+        is_warm = launch.cache_state in ("hit", "local")
+        if self._has_doubted_cache or not is_warm or error.code in _NO_SHORTCUTS_FAULT:
             return False
-        logger.warning("start-up cache set aside, in case it caused that failure")
-        launch.cache.set_aside(launch.model_identity)
+        logger.warning("the next start goes without the start-up cache, in case that was the cause")
+        launch.cache.doubt(launch.model_identity)
+        self._has_doubted_cache = True
         return True
+
+
+def _savings_in(note: Mapping[str, Any]) -> dict[str, Any]:
+    """Only what a worker could have noted."""
+    savings: dict[str, Any] = {}
+    sequences = note.get(FlagName.MAX_NUM_SEQS)
+    if type(sequences) is int and sequences > 0:
+        savings[FlagName.MAX_NUM_SEQS] = sequences
+    if note.get(FlagName.ENFORCE_EAGER) is True:
+        savings[FlagName.ENFORCE_EAGER] = True
+    return savings

@@ -93,14 +93,15 @@ class Sequence:
 
         if not cluster.is_head:
             cluster.follow(to_argv(flags, facts))
-        choice = ParserChoice(settings, subject_of(flags, files.models.config), cache)
+        choice = ParserChoice(settings, subject_of(flags, files.models.config), cache, facts)
         launch = Launch(
             flags=flags,
             chosen=settings.flags,
             gpu_bytes=[gpu.total_bytes for gpu in device.gpus],
             model_identity=files.models.identity,
             cache=cache,
-            is_cache_warm=files.cache_state in ("hit", "local"),
+            cache_state=files.cache_state,
+            inputs=files.inputs,
             is_early=not files.is_whole,
         )
         flags = self._recovery.flags_for(launch) | choice.reasoning_flags()
