@@ -111,6 +111,17 @@ def test_a_shard_that_is_rewritten_while_later_ones_arrive_is_noticed(machine, h
         check_unchanged(models.sightings)
 
 
+def test_a_write_that_keeps_the_time_is_noticed_and_new_permissions_are_not(machine, hub):
+    hub.publish(REPO, tiny_model())
+    machine.resolve()
+    sightings = machine.resolve().sightings
+    stored(machine).chmod(0o640)
+    check_unchanged(sightings)
+    zero_some(stored(machine))
+    with pytest.raises(ChangedFiles, match=REWRITTEN):
+        check_unchanged(sightings)
+
+
 def test_in_a_users_folder_a_new_save_counts_and_a_log_does_not(machine):
     folder = write(machine.root / "run", tiny_model() | {"log.txt": b"1", "state.json": b"{}"})
     sightings = machine.resolve(MODEL_NAME=folder).sightings

@@ -61,7 +61,7 @@ class EarlyView:
     def land(self, file: RemoteFile, path: Path) -> None:
         if file.name not in self._headers:
             return
-        self.sightings.append(sight(path))
+        self.sightings.append(sight(path, file.checksum))
         try:
             is_same = local_header(path) == self._headers[file.name]
         except ValueError:

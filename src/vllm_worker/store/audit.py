@@ -84,14 +84,17 @@ class Audit:
 def sight_files(plan: Plan) -> list[Sighting]:
     """Take these before the files are hashed or loaded."""
     files = plan.files
-    paths = [
-        holder.folder / name
-        for name in sorted(needed_names(plan))
+
+    def look(name: str) -> Sighting | None:
+        holder = files.holder(name)
         # In a folder of the user's, a training run may be writing its logs.
-        if (holder := files.holder(name)) and (holder.is_download or name in plan.findings.used)
-    ]
+        if not holder or not (holder.is_download or name in plan.findings.used):
+            return None
+        known = files.known(holder, name)
+        return sight(holder.folder / name, known.checksum if known else None)
+
     with ThreadPoolExecutor(_STREAMS) as pool:
-        return list(pool.map(sight, paths))
+        return list(filter(None, pool.map(look, sorted(needed_names(plan)))))
 
 
 def check_unchanged(sightings: Sequence[Sighting]) -> None:
@@ -142,7 +145,7 @@ def _judge(entry: _Entry, readers: int) -> bool | None:
     except OSError as error:
         logger.warning("Cannot read %s: %s", file.path, error.strerror)
         return None
-    if sight(file.path) != entry.sighting:
+    if not (entry.sighting and entry.sighting.is_like(sight(file.path))):
         return None
     entry.plan.files.hashes.markers.note(file, entry.stamp, is_sound=is_sound)
     return is_sound

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_worker.disk import has_true_files
+from vllm_worker.store.checksum import Checksum
 from vllm_worker.store.verify.markers import RECORDS
 
 _COUNTS = Path(RECORDS, "copies-v1")
@@ -21,21 +22,36 @@ _COUNTS = Path(RECORDS, "copies-v1")
 @dataclass(frozen=True)
 class Sighting:
     path: Path
-    size_and_time: tuple[int, int] | None
+    checksum: Checksum | None
     copies: int
+    size: int = -1
+    mtime_ns: int = 0
+    ctime_ns: int = 0
+
+    def is_like(self, other: "Sighting") -> bool:
+        return (self.copies, self.size, self.mtime_ns) == (other.copies, other.size, other.mtime_ns)
 
     def still_holds(self) -> bool:
-        return sight(self.path) == self
+        now = sight(self.path)
+        if not now.is_like(self):
+            return False
+        if now.ctime_ns == self.ctime_ns or not self.checksum:
+            return True
+        # A write that set its time back, or only a new owner, as Kubernetes gives a volume's files.
+        try:
+            return self.checksum.fits(self.path)
+        except OSError:
+            return False
 
 
-def sight(path: Path) -> Sighting:
+def sight(path: Path, checksum: Checksum | None = None) -> Sighting:
     copies = _count(path)
     try:
         with path.open("rb", buffering=0) as file:  # which makes a network mount ask again
             status = os.fstat(file.fileno())
     except OSError:
-        return Sighting(path, None, copies)
-    return Sighting(path, (status.st_size, status.st_mtime_ns), copies)
+        return Sighting(path, checksum, copies)
+    return Sighting(path, checksum, copies, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def move_into_place(source: Path, target: Path) -> None:
