@@ -10,7 +10,7 @@ from testbed.harness import HANDLER, error_of
 from testbed.made_up_models import REPO, config, tiny_model
 from testbed.rehearsal.stage import ADA, JOB, START_SECONDS, Gpus
 from testbed.sources import Hub
-from tests.support import has_loaded_torch, with_mounts
+from tests.support import with_mounts
 
 EAGER = {"ENFORCE_EAGER": "true"}
 CHECKS_CUDA = """
@@ -34,8 +34,11 @@ def test_weights_that_cannot_fit_are_told_to_the_job_before_any_download(stage):
                 entry["size"] = entry["lfs"]["size"] = 21 * 10**9
         variables = {"MODEL_NAME": REPO, "HF_ENDPOINT": hub.url, "LOAD_FORMAT": None}
         with stage.endpoint(Gpus(89, 8), **variables) as endpoint:
-            error = error_of(endpoint.runsync(JOB))
-            assert not has_loaded_torch(endpoint.worker.pid)
+            first, second = endpoint.run(JOB), endpoint.run(JOB)
+            assert endpoint.wait_exit() == 1
+            error = error_of(endpoint.status(first))
+            assert endpoint.status(second)["status"] == "IN_QUEUE"
+            assert "importing vLLM" not in endpoint.log
         assert not [name for name in hub.downloads if name.endswith(".safetensors")]
     assert (error["code"], error["retryable"]) == ("model_too_large", False)
     assert "42.0 GB" in error["message"]

@@ -6,6 +6,7 @@ wait for ever in the second case. With more than one, a bad host would empty it 
 
 import asyncio
 import contextlib
+import hashlib
 import logging
 import pickle
 import subprocess
@@ -14,8 +15,9 @@ import time
 from collections.abc import AsyncGenerator
 from pathlib import Path
 from typing import Any, NoReturn
+from urllib.parse import urlsplit
 
-from vllm_worker import runpod_queue
+from vllm_worker import environment, runpod_queue
 from vllm_worker.disk import write_atomically
 from vllm_worker.errors import WorkerError
 from vllm_worker.handling import Handling, Job
@@ -29,11 +31,11 @@ _SECONDS_TO_ASK = 3.0
 # A bad host is started again and again, and must not outrun the good ones, which are still loading.
 SECONDS_BETWEEN_JOBS = 30.0
 _SECONDS_TO_REPORT = 30.0
-_LAST_TOLD = "last-failed-job-v1"
+_NOTES = Path("last-failed-job", "v1")
 
 
 async def tell_one_job(error: WorkerError, local_dir: Path | None) -> None:
-    note = local_dir / _LAST_TOLD if local_dir else None
+    note = local_dir / _NOTES / _queue_id() if local_dir else None
     logger.error("giving this error to one job, if any waits, and then exiting")
     await asyncio.sleep(_pause_after(note))
     taken = asyncio.Event()
@@ -57,6 +59,13 @@ async def tell_one_job(error: WorkerError, local_dir: Path | None) -> None:
         new_aggregate=handling.new_aggregate,
         idle_exit=_SECONDS_TO_ASK,
     )
+
+
+def _queue_id() -> str:
+    """Workers of several endpoints may share a disk."""
+    server = urlsplit(environment.shared("RUNPOD_WEBHOOK_GET_JOB") or "").netloc
+    queue = f"{server} {environment.shared('RUNPOD_ENDPOINT_ID')}"
+    return hashlib.sha256(queue.encode()).hexdigest()[:16]
 
 
 def _pause_after(note: Path | None) -> float:

@@ -40,7 +40,8 @@ async def work_queue(program: Program) -> int:
 
     if error := await _first_start(starter):
         logger.error("%s", error)
-        if starter.must_exit.is_set():
+        # An endpoint may have several types of GPU, and the next worker a larger one.
+        if starter.must_exit.is_set() or error.code == Code.MODEL_TOO_LARGE:
             if starter.is_head:
                 await tell_one_job(error, starter.local_dir)
             return 1
