@@ -103,7 +103,7 @@ def test_a_retry_after_vllm_opened_cuda_here_ends_in_the_real_error(stage):
         log = endpoint.log
     assert "opened CUDA in the worker's process" in log
     assert log.count("CUDA initialization passed") == 1
-    assert log.count("out_of_memory: ") == 3
+    assert log.partition("giving this error to one job")[0].count("out_of_memory") == 3
     assert "host_fault" not in log
 
 
