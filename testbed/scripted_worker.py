@@ -5,6 +5,7 @@ A job's input may hold `outputs` (a list to yield), `pause` (seconds before each
 """
 
 import asyncio
+import functools
 import os
 import signal
 import sys
@@ -45,6 +46,17 @@ async def run_script(job: dict[str, Any]) -> AsyncGenerator[Any, None]:
         os._exit(script["exit"])
 
 
+async def run_on_sdk_loop(job: dict[str, Any]) -> AsyncGenerator[Any, None]:
+    _replace_senders_once()
+    async for output in run_script(job):
+        yield output
+
+
+@functools.cache
+def _replace_senders_once() -> None:
+    runpod_queue.replace_sdk_senders(runpod_queue.notice_like)
+
+
 async def serve(concurrency: int) -> None:
     stop = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
@@ -57,6 +69,6 @@ if __name__ == "__main__":
     configure_logging()
     slots = int(os.environ.get("MAX_CONCURRENCY", "30"))
     if "--stock" in sys.argv:
-        runpod_queue.start_sdk_loop(run_script, slots)
+        runpod_queue.start_sdk_loop(run_on_sdk_loop, slots)
     else:
         asyncio.run(serve(slots))

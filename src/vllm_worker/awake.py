@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator, Callable
 
 _SLICE_SECONDS = 1.0
 _LATE_SECONDS = 1.0
+_TICK_SECONDS, _PAUSE_SECONDS = 0.25, 0.75
 
 
 class Timer:
@@ -34,6 +35,28 @@ class Timer:
             self._wait()
         else:
             self._action()
+
+
+class PauseCounter:
+    """Counts the times that the event loop stood still. A pause may move only one of the clocks."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._seen = (time.monotonic(), time.time())
+        self._tick()
+
+    def count(self) -> int:
+        before, self._seen = self._seen, (time.monotonic(), time.time())
+        if max(self._seen[0] - before[0], abs(self._seen[1] - before[1])) > _PAUSE_SECONDS:
+            self._count += 1
+        return self._count
+
+    def close(self) -> None:
+        self._handle.cancel()
+
+    def _tick(self) -> None:
+        self.count()
+        self._handle = asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
 
 
 @contextlib.asynccontextmanager

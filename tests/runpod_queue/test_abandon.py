@@ -38,7 +38,8 @@ def test_the_open_poll_is_closed_before_a_lost_engine_is_reported(monkeypatch):
             async def __aexit__(self, *_):
                 pass
 
-        sdk = Sdk(take=take, post_chunk=post, post_result=post, stop_signals=asyncio.Event().wait)
+        posts = SimpleNamespace(chunk=post, result=post)
+        sdk = Sdk(take=take, posts=posts, stop_signals=asyncio.Event().wait)
         sdk.hold = sdk.release = lambda job_id: None
         monkeypatch.setattr(loop, "Sdk", lambda: sdk)
         await loop.take_jobs(

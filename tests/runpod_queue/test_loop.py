@@ -1,84 +1,20 @@
 """The job loop and delivery, in this process, over the real SDK transport to a local endpoint."""
 
 import asyncio
-import contextlib
 import json
 import threading
-from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import pytest
 
 from testbed.scripted_worker import ListAggregate, run_script
-from vllm_worker.emulator import LocalEndpoint, bodies, worker_api
+from tests.runpod_queue.rig import FOREVER, Rig, code_of, until
+from vllm_worker.emulator import bodies, worker_api
 from vllm_worker.emulator.queue import Job, Status
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.runpod_queue import Result, delivery, loop, take_jobs
+from vllm_worker.runpod_queue import Result, loop, sender
 
 pytestmark = pytest.mark.anyio
-
-FOREVER = {"outputs": [1] * 10_000, "pause": 0.01}
-
-
-class Rig:
-    def __init__(self) -> None:
-        self.endpoint = LocalEndpoint()
-        self.queue, self.faults = self.endpoint.queue, self.endpoint.worker_api
-        self.stop, self.abandon = asyncio.Event(), asyncio.Event()
-        self.started: list[str] = []
-        self.closed: list[str] = []
-        self.yielded = 0
-        self.task: asyncio.Task[None] | None = None
-
-    def start(self, run_job: Any = None, **options: Any) -> asyncio.Task[None]:
-        options = {"concurrency": 4, "new_aggregate": ListAggregate, **options}
-        self.task = asyncio.create_task(
-            take_jobs(run_job or self._run, stop=self.stop, abandon=self.abandon, **options)
-        )
-        return self.task
-
-    def submit(self, script: dict[str, Any], timeout: float = 60) -> Job:
-        return self.queue.submit(script, timeout)
-
-    async def finish(self, script: dict[str, Any]) -> Job:
-        job = self.submit(script)
-        await until(lambda: job.is_final)
-        return job
-
-    async def _run(self, job: dict[str, Any]) -> Any:
-        self.started.append(job["id"])
-        try:
-            async for output in run_script(job):
-                self.yielded += 1
-                yield output
-        finally:
-            self.closed.append(job["id"])
-
-
-@pytest.fixture
-async def rig(monkeypatch: pytest.MonkeyPatch) -> AsyncIterator[Rig]:
-    rig = Rig()
-    await rig.endpoint.start()
-    for name, value in rig.endpoint.worker_variables("w").items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    yield rig
-    if rig.task:
-        rig.task.cancel()
-        with contextlib.suppress(asyncio.CancelledError):
-            await rig.task
-    await rig.endpoint.close()
-
-
-async def until(condition: Callable[[], object]) -> None:
-    async with asyncio.timeout(20):
-        while not condition():
-            await asyncio.sleep(0.005)
-
-
-def code_of(job: Job) -> str:
-    assert job.status is Status.FAILED
-    return json.loads(job.result["error"])["code"]
 
 
 async def test_outputs_reach_the_stream_and_the_result_unchanged(rig: Rig) -> None:
@@ -219,8 +155,8 @@ async def test_a_job_whose_chunk_was_given_up_is_not_completed(
         finally:
             rig.faults.start_outage(0)
 
-    assert delivery.PATIENCE_SECONDS == 300
-    monkeypatch.setattr(delivery, "PATIENCE_SECONDS", 0.1)
+    assert sender.PATIENCE_SECONDS == 300
+    monkeypatch.setattr(sender, "PATIENCE_SECONDS", 0.1)
     rig.start(run_job)
     assert code_of(await rig.finish({})) == "delivery_failed"
 
@@ -235,7 +171,9 @@ async def test_a_refused_chunk_ends_the_stream_and_the_result_has_it_all(rig: Ri
     outputs = ["first", "x" * 2 * bodies.CHUNK_LIMIT, "after the hole"]
     rig.start(lambda _: run_script({"input": {"outputs": outputs}}))
     job = await rig.finish({})
-    assert (job.result["output"], job.unread_chunks) == (outputs, ["first"])
+    first, event = job.unread_chunks
+    assert (job.result["output"], first) == (outputs, "first")
+    assert event["failure"]["code"] == "result_refused"
 
 
 async def test_a_refused_result_is_an_error_not_an_empty_success(rig: Rig) -> None:

@@ -9,8 +9,8 @@ from testbed.harness import ROOT, Endpoint, wait_for
 
 _SHORT_LIMITS = f"""
 import runpy
-from vllm_worker.runpod_queue import delivery, loop
-loop._POLL_SECONDS = delivery._POST_SECONDS = delivery.PATIENCE_SECONDS = 1.5
+from vllm_worker.runpod_queue import loop, sender
+loop._POLL_SECONDS = sender._POST_SECONDS = sender.PATIENCE_SECONDS = 1.5
 runpy.run_path({str(ROOT / "testbed/scripted_worker.py")!r}, run_name="__main__")
 """
 COMMAND = (sys.executable, "-c", _SHORT_LIMITS)

@@ -4,14 +4,16 @@ import asyncio
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 from typing import Any
 
 import pytest
 from aiohttp import test_utils, web
 
-from testbed.harness import Endpoint, worker_environment
+from testbed.harness import Endpoint, error_of, worker_environment
 from testbed.scripted_worker import COMMAND
 from vllm_worker import runpod_queue
+from vllm_worker.emulator.worker_api import ChunkFault
 from vllm_worker.runpod_queue import sdk
 
 
@@ -68,8 +70,8 @@ def test_our_posts_equal_the_sdks_own(monkeypatch: pytest.MonkeyPatch) -> None:
 
                 config = {"handler": handler, "return_aggregate_stream": True}
                 ours._jobs.rp_debugger.clear_debugger_output = lambda: None
-                await ours.post_chunk("j", json.dumps({"output": "a"}).encode())
-                await ours.post_result("j", json.dumps({"output": ["a"]}).encode())
+                await ours.posts.chunk("j", json.dumps({"output": "a"}).encode())
+                await ours.posts.result("j", json.dumps({"output": ["a"]}).encode())
                 await ours._jobs.handle_job(ours._session, config, {"id": "j"})
 
     asyncio.run(post_both_ways())
@@ -78,6 +80,36 @@ def test_our_posts_equal_the_sdks_own(monkeypatch: pytest.MonkeyPatch) -> None:
         "/s/w/j?a=1&isStream=false",
         "/o/w/j?a=1&isStream=true",
     ]
+
+
+def test_the_sdks_own_loop_delivers_through_our_senders() -> None:
+    with Endpoint(command=[*COMMAND, "--stock"]) as endpoint:
+        faults = endpoint.local.worker_api.chunk_faults
+
+        def run(*planned: ChunkFault | None) -> tuple[list[Any], dict[str, Any]]:
+            faults.extend(planned)
+            job_id = endpoint.run({"outputs": ["a", "b", "c"]})
+            return list(endpoint.stream(job_id)), endpoint.status(job_id)
+
+        streamed, status = run(None, ChunkFault(False, 400), *[ChunkFault(False, 503)] * 3)
+        assert streamed == status["output"] == ["a", "b", "c"]
+        (*text, event), status = run(None, ChunkFault(True, 502))
+        assert (text, event["failure"]["code"]) == (["a", "b"], "delivery_failed")
+        assert status["output"] == ["a", "b", "c"]
+        streamed, status = run(None, *[ChunkFault(False, 400)] * 6)
+        assert (streamed, error_of(status)["code"]) == (["a"], "result_refused")
+        endpoint.outage(60)  # the stock loop outlives SIGTERM while its poll is open
+
+
+def test_an_sdk_that_is_built_otherwise_keeps_its_senders(monkeypatch, caplog) -> None:
+    async def stream_result(job_data, job):
+        pass
+
+    jobs = SimpleNamespace(stream_result=stream_result)
+    monkeypatch.setitem(sys.modules, "runpod.serverless.modules.rp_job", jobs)
+    runpod_queue.replace_sdk_senders(runpod_queue.notice_like)
+    assert jobs.stream_result is stream_result
+    assert "may lose or repeat" in caplog.text
 
 
 def test_fitness_checks_pass_when_switched_off() -> None:

@@ -3,7 +3,9 @@
 import asyncio
 import json
 import time
+from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from aiohttp import web
 
@@ -13,17 +15,28 @@ from vllm_worker.emulator.queue import Job, JobQueue, Status
 LONG_POLL_SECONDS = 20.0
 
 
+@dataclass(frozen=True)
+class ChunkFault:
+    is_taken: bool  # whether the chunk reaches the stream all the same
+    status: int | None = None  # None drops the connection
+
+
 class WorkerApi:
     def __init__(self, queue: JobQueue) -> None:
         self._queue = queue
         self.latency = 0.0  # seconds added to each POST from a worker
         self.posts_in_flight = 0
         self.dumps: Callable[[object], str] = json.dumps  # writes the jobs that are handed out
+        self.chunk_faults: deque[ChunkFault | None] = deque()  # one for each of the next chunks
         self._outage_ends = 0.0
         self._outage_disconnects = False
 
     def start_outage(self, seconds: float, disconnect: bool = False) -> None:
-        """Fail every worker request, open polls included, with 503 or a dropped connection."""
+        """Fail every worker request, open polls included, with 503 or a dropped connection.
+
+        An outage takes nothing, and says so: a chunk gets its 503 before its connection is closed.
+        A chunk that is dropped with no answer is a ChunkFault.
+        """
         self._outage_ends = time.monotonic() + seconds
         self._outage_disconnects = disconnect
         self._queue.changes.announce()
@@ -71,9 +84,12 @@ class WorkerApi:
 
     async def _stream(self, request: web.Request) -> web.Response:
         job, body = await self._receive(request, bodies.CHUNK_LIMIT)
-        if _is_held(job, request):
+        fault = self.chunk_faults.popleft() if self.chunk_faults else None
+        if _is_held(job, request) and (fault is None or fault.is_taken):
             self._queue.add_chunk(job, body.get("output"))
-        return web.json_response({})
+        if fault and fault.status is None and request.transport:
+            request.transport.abort()
+        return web.json_response({}, status=(fault and fault.status) or 200)
 
     async def _done(self, request: web.Request) -> web.Response:
         job, body = await self._receive(request, bodies.RESULT_LIMIT)
@@ -125,9 +141,12 @@ class WorkerApi:
 
     def _fail_in_outage(self, request: web.Request) -> None:
         if self._is_down():
-            if self._outage_disconnects and request.transport:
-                request.transport.abort()
-            raise bodies.refusal("outage", web.HTTPServiceUnavailable)
+            refusal = bodies.refusal("outage", web.HTTPServiceUnavailable)
+            if self._outage_disconnects:
+                refusal.force_close()
+                if request.transport and "/job-stream/" not in request.path:
+                    request.transport.abort()
+            raise refusal
 
 
 def _is_held(job: Job, request: web.Request) -> bool:

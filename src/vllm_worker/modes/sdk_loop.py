@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import sys
 import threading
 from collections.abc import AsyncGenerator, Callable
 from typing import Any, NoReturn
@@ -13,9 +14,10 @@ from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.facts import load_facts
 from vllm_worker.handling import Handling, Job
 from vllm_worker.modes.lifetime import prepare_process
+from vllm_worker.modes.stream_notices import notice_for
 from vllm_worker.processes import exit_now, keep_connections_from_forks
 from vllm_worker.program import Program
-from vllm_worker.runpod_queue import Result
+from vllm_worker.runpod_queue import Result, Slots
 from vllm_worker.settings import load_settings
 from vllm_worker.startup.starter import Starter
 
@@ -29,6 +31,7 @@ def current_starter(program: Program | None = None) -> Starter:
     if Starter.current is None and threading.current_thread() is threading.main_thread():
         prepare_process()
         keep_connections_from_forks()  # the SDK's polls are already open
+        runpod_queue.replace_sdk_senders(notice_for)
         _watchers.append(asyncio.create_task(_exit_when_lost(Starter(program))))
     if Starter.current is None or Starter.current.loop.is_closed():
         raise WorkerError(
@@ -52,21 +55,24 @@ def run_stock_job(handler: Callable[[Any], Any], job: Job) -> AsyncGenerator[Any
 
 
 def run_on_sdk_loop(program: Program) -> NoReturn:
-    outputs_of = functools.partial(_outputs, program)
+    concurrency = _concurrency()
+    # The SDK counts the jobs, and takes none in place of one that waits for a fetch: half may.
+    slots = Slots(sys.maxsize, waiting_places=concurrency // 2)
+    outputs_of = functools.partial(_outputs, program, slots)
 
     async def returning(job: Job) -> Any:
         outputs = [output async for output in outputs_of(job)]
         return outputs[-1] if outputs else None
 
     handler = outputs_of if user_code.is_generator(program.handler) else returning
-    runpod_queue.start_sdk_loop(handler, _concurrency(), refresh_worker=program.refresh_worker)
+    runpod_queue.start_sdk_loop(handler, concurrency, refresh_worker=program.refresh_worker)
     exit_now(0)
 
 
-async def _outputs(program: Program, job: Job) -> AsyncGenerator[Any, None]:
+async def _outputs(program: Program, slots: Slots, job: Job) -> AsyncGenerator[Any, None]:
     try:
         handling = Handling(program.handler, current_starter(program).ready, program.is_stock)
-        async with contextlib.aclosing(handling.run_job(job)) as outputs:
+        async with slots.holding(), contextlib.aclosing(handling.run_job(job)) as outputs:
             async for output in outputs:
                 yield output.as_returned() if isinstance(output, Result) else output
     except WorkerError as error:

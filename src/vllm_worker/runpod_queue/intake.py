@@ -19,6 +19,7 @@ class Unread:
 
     def __init__(self, text: bytes) -> None:
         self._text = text
+        self.size = len(text)
 
     def take(self) -> bytes:
         text, self._text = self._text, b""

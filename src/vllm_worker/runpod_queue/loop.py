@@ -9,9 +9,13 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from vllm_worker import awake
-from vllm_worker.runpod_queue.delivery import Aggregate, Delivery, Outputs, describe_failure
-from vllm_worker.runpod_queue.intake import read_jobs
+from vllm_worker.runpod_queue import slots
+from vllm_worker.runpod_queue.delivery import Aggregate, Delivery, Outputs
+from vllm_worker.runpod_queue.intake import Unread, read_jobs
+from vllm_worker.runpod_queue.notices import NewNotice, notice_like
+from vllm_worker.runpod_queue.posts import describe_failure, status_of
 from vllm_worker.runpod_queue.sdk import Sdk
+from vllm_worker.runpod_queue.sender import Sender
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -36,6 +40,7 @@ async def take_jobs(
     concurrency: int,
     stop: asyncio.Event,
     new_aggregate: Callable[[], Aggregate],
+    new_notice: NewNotice = notice_like,
     until: asyncio.Event | None = None,
     abandon: asyncio.Event | None = None,
     refresh_worker: bool = False,
@@ -45,8 +50,9 @@ async def take_jobs(
     """Take and run jobs until `stop` or `until` is set, then finish those in hand.
 
     `run_job` yields a job's outputs or its Result, and raises WorkerError to fail it. It is closed
-    when the job is cancelled, and a WorkerError is thrown into it when an output cannot be
-    delivered. A job that asks for a fresh worker sets `stop`; with `refresh_worker`, all do.
+    when the job is cancelled, and a WorkerError is thrown into it when delivery fails it.
+    `new_notice` makes the event that ends a stream which cannot go on, though its job does.
+    A job that asks for a fresh worker sets `stop`; with `refresh_worker`, all do.
     `abandon` stops intake too, and leaves running jobs six seconds. `pace` is the pause after
     each take. With `idle_exit`, the loop returns once it has asked so long and had no job.
     """
@@ -61,10 +67,10 @@ async def take_jobs(
                 await asyncio.wait([intake])
 
         def new_delivery(job_id: str) -> Delivery:
-            return Delivery(sdk, job_id, before_post, refresh_worker)
+            return Delivery(Sender(sdk.posts, job_id, new_notice, before_post), refresh_worker)
 
-        loop = _JobLoop(sdk, run_job, new_aggregate, new_delivery)
-        intake = asyncio.create_task(loop.take(concurrency, pace, idle_exit))
+        loop = _JobLoop(sdk, run_job, new_aggregate, new_delivery, concurrency)
+        intake = asyncio.create_task(loop.take(pace, idle_exit))
         cancels = asyncio.create_task(loop.obey_stop_signals())
         stopped = [asyncio.create_task(event.wait()) for event in (stop, until)]
         abandoned = asyncio.create_task(abandon.wait())
@@ -95,6 +101,7 @@ class _JobLoop:
         run_job: RunJob,
         new_aggregate: Callable[[], Aggregate],
         new_delivery: Callable[[str], Delivery],
+        concurrency: int,
     ) -> None:
         self.tasks: set[asyncio.Task[None]] = set()
         self._sdk = sdk
@@ -102,17 +109,15 @@ class _JobLoop:
         self._new_aggregate = new_aggregate
         self._new_delivery = new_delivery
         self._running: dict[str, asyncio.Task[None]] = {}
-        self._slot_freed = asyncio.Event()
+        self._slots = slots.Slots(concurrency, slots.WAITING_PLACES)
         self._seen: deque[str] = deque(maxlen=_REMEMBERED_IDS)
         self._stopped_unseen: deque[tuple[str, float]] = deque(maxlen=_REMEMBERED_IDS)
         self._failing: set[str] = set()
 
-    async def take(self, concurrency: int, pace: float, idle_exit: float | None) -> None:
+    async def take(self, pace: float, idle_exit: float | None) -> None:
         while True:
-            while len(self.tasks) >= concurrency:
-                self._slot_freed.clear()
-                await self._slot_freed.wait()
-            reply = await self._await_jobs(concurrency, idle_exit)
+            await self._slots.wait_until_free()
+            reply = await self._await_jobs(idle_exit)
             if not (reply or self.tasks):
                 return
             jobs, reply = await read_jobs(reply) if reply else [], b""
@@ -121,7 +126,7 @@ class _JobLoop:
             # Even with no pause, this lets the new jobs start before the next poll is written.
             await asyncio.sleep(pace)
 
-    async def _await_jobs(self, concurrency: int, idle_exit: float | None) -> bytes:
+    async def _await_jobs(self, idle_exit: float | None) -> bytes:
         """Empty once `idle_exit` has passed. No limit cuts off a reply that has begun."""
 
         def take(keep_polling: Callable[[], None]) -> Awaitable[bytes]:
@@ -129,12 +134,13 @@ class _JobLoop:
                 keep_polling()
                 keep_waiting()
 
-            return self._sdk.take(concurrency - len(self.tasks), on_reply)
+            return self._sdk.take(self._slots.free, on_reply)
 
         reply = None
         with contextlib.suppress(TimeoutError):
             async with awake.timeout(idle_exit) as keep_waiting:
                 while not reply:
+                    await self._slots.wait_until_free()  # jobs may be back from waiting
                     reply = await self._poll("job intake", take, _TAKE_PERIOD)
         return reply or b""
 
@@ -161,13 +167,17 @@ class _JobLoop:
             return
         if job_id in self._running or self._was_just_stopped(job_id):
             return
-        delivery = self._new_delivery(job_id)
-        task = asyncio.create_task(delivery.run(lambda: self._run_job(job), self._new_aggregate()))
+        task = asyncio.create_task(self._run(job_id, job))
         task.add_done_callback(lambda task: self._end(job_id, task))
         self.tasks.add(task)
         self._running[job_id] = task
         self._seen.append(job_id)
         self._sdk.hold(job_id)
+
+    async def _run(self, job_id: str, job: dict[str, Any]) -> None:
+        job_input = job.get("input")
+        async with self._slots.holding(job_input.size if isinstance(job_input, Unread) else 0):
+            await self._new_delivery(job_id).run(lambda: self._run_job(job), self._new_aggregate())
 
     def _was_just_stopped(self, job_id: str) -> bool:
         for stop in self._stopped_unseen:
@@ -182,7 +192,6 @@ class _JobLoop:
         if self._running.get(job_id) is task:
             del self._running[job_id]
             self._sdk.release(job_id)
-        self._slot_freed.set()
 
     async def _poll(
         self, name: str, request: Callable[[Callable[[], None]], Awaitable[T]], period: float
@@ -199,7 +208,7 @@ class _JobLoop:
             if name not in self._failing:
                 logger.warning("%s failed (%s); retrying", name, describe_failure(error))
                 self._failing.add(name)
-            limited = getattr(error, "status", None) == 429
+            limited = status_of(error) == 429
             await asyncio.sleep(_RATE_LIMIT_PAUSE if limited else _ERROR_PAUSE)
             return None
         if name in self._failing:

@@ -1,4 +1,4 @@
-"""Every reach into the RunPod SDK. A contract test holds it to its word."""
+"""Loads the RunPod SDK and polls through it. A contract test holds it to its word."""
 
 import asyncio
 import contextlib
@@ -11,6 +11,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from vllm_worker import awake, environment
+from vllm_worker.runpod_queue.posts import Posts
 
 TESTED_VERSIONS = frozenset({"1.12.0"})
 _STALL_SECONDS = 60.0
@@ -64,9 +65,10 @@ class Sdk:
     def __init__(self) -> None:
         with _private_sdk():
             self._jobs = _module("rp_job")
-            self._http = _module("rp_http")
+            http = _module("rp_http")
             self._ping = _module("rp_ping")
             client = importlib.import_module("runpod.http_client")
+        self.posts = Posts(http, client)
         self._session = client.AsyncClientSession()
         # Its own limit of ten minutes would fire after a long pause, with a job waiting unread.
         self._session._timeout = client.ClientTimeout(total=None)
@@ -83,6 +85,7 @@ class Sdk:
     async def __aexit__(self, *_: object) -> None:
         self._closed.set()
         await self._session.close()
+        await self.posts.close()
 
     def hold(self, job_id: str) -> None:
         """Name the job in heartbeats, without which the platform hands it to another worker."""
@@ -112,22 +115,6 @@ class Sdk:
 
     async def stop_signals(self) -> list[str]:
         return list(await self._jobs.get_stop_signals(self._session))
-
-    async def post_chunk(self, job_id: str, body: bytes) -> None:
-        await self._post(self._http.JOB_STREAM_URL, job_id, "false", body)
-
-    async def post_result(self, job_id: str, body: bytes) -> None:
-        await self._post(self._http.JOB_DONE_URL, job_id, "true", body)
-
-    async def post_return_value(self, job_id: str, body: bytes) -> None:
-        """The result of a job that was no stream."""
-        await self._post(self._http.JOB_DONE_URL, job_id, "false", body)
-
-    async def _post(self, template: str, job_id: str, is_stream: str, body: bytes) -> None:
-        # The SDK's public senders swallow failures; only `_transmit` raises them.
-        self._session.headers["X-Request-ID"] = job_id
-        url = f"{template.replace('$ID', job_id)}&isStream={is_stream}"
-        await self._http._transmit(self._session, url, body)
 
     def _beat(self) -> None:
         heartbeat = self._ping.Heartbeat()
