@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
 
@@ -88,6 +89,20 @@ def test_more_adapters_at_once_than_the_engine_holds_each_give_their_own(worker,
         ]
     assert tokens == [list(json.loads(logprobs(worker, name))[0]) for name in names] * 2
     assert len({str(each) for each in tokens}) == 5
+
+
+def test_jobs_that_wait_for_a_silent_hub_hold_up_no_other(worker, hub, tmp_path, monkeypatch):
+    for name in ("acme/loaded", "acme/cold"):
+        hub.publish(name, write_adapter(tmp_path / name))
+    before, answers = logprobs(worker, "acme/loaded"), threading.Event()
+    monkeypatch.setattr(hub, "intercept", lambda _: not answers.wait(60))
+    try:
+        waiting = [worker.run(ASK | {"model": "acme/cold"}) for _ in range(31)]
+        assert logprobs(worker, "acme/loaded") == before
+        assert {worker.status(job_id)["status"] for job_id in waiting} == {"IN_PROGRESS"}
+    finally:
+        answers.set()
+    assert {worker.wait(job_id)["status"] for job_id in waiting} == {"COMPLETED"}
 
 
 @pytest.mark.parametrize(

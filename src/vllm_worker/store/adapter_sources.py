@@ -74,12 +74,18 @@ class AdapterSources:
     def __init__(self, sources: Sequence[str], access: Access, base: Base) -> None:
         self._sources, self._access, self._base = sources, access, base
 
-    def find(self, name: str) -> Found | None:
+    @property
+    def has_remote(self) -> bool:
+        return not all(source.startswith("/") for source in self._sources)
+
+    def find(self, name: str, folders_only: bool = False) -> Found | None:
         if len(name) > _LONGEST_NAME or not _NAME.fullmatch(name):
             return None
         for source in self._sources:
             if source.startswith("/"):
                 found = _in_folder(Path(source), name)
+            elif folders_only:
+                continue
             elif "://" in source:
                 found = self._at(f"{source}/{name}", name)
             else:
