@@ -15,7 +15,7 @@ def notice_for(output: Any, error: WorkerError) -> Notice:
     event = job.presenter.error_output(error)
     if event is None:
         return Notice(notice_like(output, error).event, is_needed=False)
-    if isinstance(event, str) and not _is_whole_events(output):
+    if isinstance(event, str) and not _is_whole_events(str(output)):
         return Notice("\n\n" + event)  # ends the event that was going out in slices
     return Notice(event)
 
