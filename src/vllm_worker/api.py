@@ -10,6 +10,7 @@ from vllm_worker.errors import WorkerError
 from vllm_worker.jobs import Presenter, parse_job
 from vllm_worker.jobs.batch import read_batch
 from vllm_worker.modes import sdk_loop
+from vllm_worker.privacy.tracebacks import is_local_run
 from vllm_worker.running_job import RunningJob, current_job
 
 T = TypeVar("T")
@@ -84,6 +85,9 @@ async def _on_the_workers_loop(work: Coroutine[Any, Any, T]) -> T:
     except WorkerError:
         work.close()
         raise
-    if loop is asyncio.get_running_loop():
-        return await work
-    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
+    try:
+        if loop is asyncio.get_running_loop():
+            return await work
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
+    except WorkerError as error:  # a handler may pass its text on
+        raise (error if is_local_run() else error.for_callers()) from None

@@ -57,7 +57,7 @@ def test_nodes_with_one_model_at_one_path_agree():
 def test_a_node_with_another_model_or_path_is_named_on_both(other):
     head, follower = meet(("abc", "/models/m"), other)
     assert head.code == "node_mismatch"
-    assert f"node 1 ({socket.gethostname()})" in head.message
+    assert f"node 1 [owner only: {socket.gethostname()}]" in head.message
     assert head.message in follower.message
 
 

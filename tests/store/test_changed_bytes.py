@@ -161,7 +161,7 @@ def test_a_changed_small_file_is_seen_by_doctor_fetched_again_and_kept(
         offline.setenv("HF_HUB_OFFLINE", "1")
         assert main(["doctor", "--json"]) == 1
         report = json.loads(capsys.readouterr().out)
-        assert report["models"][0]["error"] == machine.refusal().to_dict()
+        assert report["models"][0]["error"] == machine.refusal().to_owners_dict()
     assert read(machine.resolve(MODEL_NAME=snapshot).flags["model"])["tokenizer.json"] == edit
     assert read(machine.resolve().flags["model"]) == tiny_model()
     assert [*read(snapshot.parents[1] / ".vllm-worker/replaced").values()] == [edit]

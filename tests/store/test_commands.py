@@ -49,7 +49,7 @@ def test_doctor_counts_the_bytes_of_a_first_start(machine, hub, capsys):
 def test_doctor_gives_the_workers_own_error(machine, capsys):
     folder = write(machine.root / "m", without(tiny_model(), SHARDS[0]))
     report = doctor(capsys, folder)
-    assert report["models"][0]["error"] == machine.refusal(MODEL_NAME=folder).to_dict()
+    assert report["models"][0]["error"] == machine.refusal(MODEL_NAME=folder).to_owners_dict()
     os.environ["MAX_CONCURRENCY"] = "many"
     assert "MAX_CONCURRENCY" in doctor(capsys)["error"]["message"]
 

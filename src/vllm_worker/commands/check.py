@@ -44,7 +44,7 @@ def main(argv: list[str]) -> int:
                 print(line, flush=True)
         report["ok"] = True
     except WorkerError as error:
-        report["error"] = error.to_dict()
+        report["error"] = error.to_owners_dict()
         if not arguments.json:
             print(error)
     if arguments.json:

@@ -14,7 +14,7 @@ from vllm_worker.deploying.model import examine, warnings_for
 from vllm_worker.deploying.pools import find_prices
 from vllm_worker.deploying.variables import shown, workers_variables
 from vllm_worker.facts import image_facts
-from vllm_worker.logs import mask_secrets
+from vllm_worker.privacy.secrets import mask_secrets
 from vllm_worker.sizing.kv_cache import kv_cache
 
 _FORMAT_VERSION = 1

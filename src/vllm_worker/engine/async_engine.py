@@ -40,7 +40,7 @@ from vllm_worker.engine.patches.spawning import spawning_if_need_be
 from vllm_worker.engine.prompts.start_check import check_tokenizer_of
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.job_limits import JobLimits
-from vllm_worker.logs import mask_secrets
+from vllm_worker.privacy.secrets import mask_secrets
 from vllm_worker.processes import NewProcesses
 
 try:

@@ -8,6 +8,7 @@ from vllm_worker.engine.device import installed_version
 from vllm_worker.engine.patches import (
     adapter_guard,
     adapter_rows,
+    grammar_warnings,
     nan_flags,
     quick_start,
     spare_places,
@@ -37,6 +38,7 @@ def load() -> None:
     if not child_faults.is_collecting():  # a vLLM that this worker did not start
         return
     child_faults.install()
+    grammar_warnings.install()
     tokenizer_label.install()
     weight_guard.install()
     adapter_guard.install()

@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.flag_names import FlagName
+from vllm_worker.privacy.addresses import owner_only
 from vllm_worker.processes import NewProcesses, exit_now
 
 logger = logging.getLogger(__name__)
@@ -81,7 +82,7 @@ class Cluster:
                 if hello.get("protocol") != _PROTOCOL:  # a port probe, not a node
                     peer.close()
                     continue
-                name = f"node {hello['rank']} ({hello['host']})"
+                name = f"node {hello['rank']} {owner_only(hello['host'])}"
                 self._add(peer, name)
                 _check(hello, name, missing, model)
                 missing.remove(hello["rank"])

@@ -6,6 +6,7 @@ from vllm_worker.engine.patches.spare_places import SHARES_ENGINE
 from vllm_worker.engine.variables import PICTURE_LIMIT, engine_variables
 from vllm_worker.flag_names import FlagName
 from vllm_worker.logs import quiet_the_libraries
+from vllm_worker.privacy.tracebacks import LOGS_REQUESTS
 from vllm_worker.settings import Settings
 from vllm_worker.startup.cache import StartupCache
 from vllm_worker.store import Places, writable_environment
@@ -23,6 +24,10 @@ def prepare_for_store(settings: Settings, places: Places) -> None:
 def prepare_for_engine(settings: Settings, device: Device, cache: StartupCache) -> None:
     defaults = engine_variables(settings.flags, on_cpu=device.is_cpu) | PICTURE_LIMIT
     defaults |= quiet_the_libraries()
+    logs_requests = settings.flags.get(FlagName.ENABLE_LOG_REQUESTS)
+    if not logs_requests:
+        defaults["LLGUIDANCE_LOG_LEVEL"] = "0"  # it prints parts of a grammar, past any logger
     unset = {name: value for name, value in defaults.items() if name not in settings.variables}
     shares = {SHARES_ENGINE: None if FlagName.SCHEDULING_POLICY in settings.flags else "1"}
-    environment.write({**unset, **shares, **cache.environment(settings.variables)})
+    logs = {LOGS_REQUESTS: "1" if logs_requests else None}
+    environment.write({**unset, **shares, **logs, **cache.environment(settings.variables)})

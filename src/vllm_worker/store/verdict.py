@@ -2,6 +2,7 @@
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.privacy.addresses import owner_only
 from vllm_worker.store.download.selection import only_gguf
 from vllm_worker.store.needs import describe_faults, faults_error
 from vllm_worker.store.plan import Plan
@@ -44,7 +45,7 @@ def plan_error(plan: Plan) -> WorkerError | None:
     hint = "The source itself is at fault: use another revision or repo, or upload the file."
     subject = f"{plan.reference} at {plan.commit} cannot be used"
     if plan.listing and not plan.findings.weights and (nested := nested_model(plan.listing.files)):
-        hint = f"Did you mean {plan.reference}/{nested}?"
+        hint = _guess(plan.reference, nested)
     if not plan.listing:
         hint = "Missing files are fetched once the other faults are mended."
     return faults_error(subject, faults, hint, Blame.DEPLOYMENT)
@@ -72,10 +73,16 @@ def _folder_subject(plan: Plan, own: Copy) -> str:
     return subject
 
 
+def _guess(parent: object, nested: str) -> str:
+    """A folder that the owner named, and not a trainer, may be another customer's."""
+    guess = f"Did you mean {parent}/{nested}?"
+    return guess if nested.removeprefix("checkpoint-").isdecimal() else owner_only(guess)
+
+
 def _folder_hint(plan: Plan, own: Copy) -> str:
     names, folder = own.names, own.folder
     if (nested := nested_model(names)) and not plan.findings.weights:
-        return f"Did you mean {folder / nested}?"
+        return _guess(folder, nested)
     if any("Git LFS" in fault.problem for fault in plan.findings.blocking):
         return "Run `git lfs pull` in the folder, or set MODEL_ORIGIN to where it came from."
     if plan.remote:

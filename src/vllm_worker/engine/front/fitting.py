@@ -7,6 +7,7 @@ from vllm import envs
 from vllm_worker.engine.call import App
 from vllm_worker.engine.front.answers import keep_answers
 from vllm_worker.engine.front.audio import taking_audio_as_json
+from vllm_worker.engine.front.disclosure import hide_model_folders, own_up_to_bugs
 from vllm_worker.engine.front.generating import Generating
 from vllm_worker.engine.front.media import MediaBudget
 from vllm_worker.engine.front.model_cards import add_model_route
@@ -22,6 +23,8 @@ from vllm_worker.job_limits import JobLimits
 def fit_front(app: Any, llm: Any, limits: JobLimits) -> App:
     """Returns what to call in the app's place."""
     model = llm.model_config
+    hide_model_folders(app)
+    own_up_to_bugs()
     add_model_route(app)
     app.add_exception_handler(WorkerError, handle_our_error)
     stop_at_first_faults(app)

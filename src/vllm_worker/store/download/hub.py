@@ -14,6 +14,7 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.privacy.addresses import owner_only
 from vllm_worker.store.checksum import Checksum
 from vllm_worker.store.download.hub_errors import HubErrors
 from vllm_worker.store.download.retries import retrying
@@ -78,7 +79,7 @@ class HubSource:
                 files[name] = RemoteFile(name, entry.size, entry.blob_id or info.sha + ":", "git")
         if self._prefix and not files:
             folders = sorted({posixpath.dirname(path) for path in entries} - {""})
-            hint = f"Its folders are: {', '.join(folders[:20]) or 'none'}."
+            hint = owner_only(f"Its folders are: {', '.join(folders[:20]) or 'none'}.")
             message = f"{self._repo_id} has no folder {self._prefix}."
             raise WorkerError(Code.MODEL_NOT_FOUND, message, hint, Blame.DEPLOYMENT)
         return Listing(info.sha, files)
