@@ -16,6 +16,7 @@ from testbed.sources import Hub, zero_some
 from tests.faults.helpers import assert_engine_holds_no_poll
 from tests.support import COMMAND, GREEDY, Process
 from vllm_worker.codes import Code
+from vllm_worker.emulator.worker_api import ChunkFault
 from vllm_worker.facts import load_facts
 from vllm_worker.flag_names import FlagName
 
@@ -126,6 +127,9 @@ def test_its_handler_runs_under_the_sdks_own_start():
     with Endpoint(command=command, PYTHONPATH=str(released("."))) as endpoint:
         reply = endpoint.wait_ready().runsync({**GREEDY, "stream": True}, timeout=300)
         assert native_text(reply["output"]).startswith(" Paris")
+        endpoint.local.worker_api.chunk_faults.append(ChunkFault(is_taken=True, status=504))
+        _, last = endpoint.stream(endpoint.run({**GREEDY, "stream": True}))
+        assert (last["failure"]["code"], "choices" in last) == ("delivery_failed", True)
         refusal = error_of(endpoint.runsync({"promt": "Hi"}))
         assert "prompt" in refusal["message"] + refusal["hint"]
         assert_engine_holds_no_poll(endpoint)

@@ -237,7 +237,7 @@ _EVICTED = _Entry(Found("", None, 0), Path(), 0)
 
 def _crowded(name: str) -> WorkerError:
     message = f"The adapter {name} is not ready yet, and too many jobs already wait for adapters."
-    return WorkerError("adapter_not_ready", message, "Send the job again later.", Blame.HOST)
+    return WorkerError(Code.ADAPTER_NOT_READY, message, "Send the job again later.", Blame.HOST)
 
 
 def _not_loaded(name: str, text: str) -> WorkerError:

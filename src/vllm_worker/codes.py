@@ -32,6 +32,7 @@ class Code(StrEnum):
     REPLY_CUT_SHORT = auto()
     STREAM_BACKLOG = auto()
     DELIVERY_FAILED = auto()
+    ADAPTER_NOT_READY = auto()
     INTERNAL_ERROR = auto()
 
     # Settings and the engine's start

@@ -10,6 +10,7 @@ import vllm_worker
 from testbed.harness import MODEL, Endpoint, error_of, native_text, wait_for
 from tests.faults import helpers
 from tests.faults.helpers import endless, generate
+from vllm_worker.emulator.worker_api import ChunkFault
 
 pytestmark = pytest.mark.engine
 
@@ -95,6 +96,39 @@ def test_an_outage_loses_no_chunk_and_no_result(
     for job_id in (whole, streamed, queued_meanwhile):
         assert native_text(worker.wait(job_id)["output"]) == expected
     assert f"job {streamed}: delivery failed" in worker.log
+
+
+def test_a_chunk_that_is_refused_once_costs_no_text(worker: Endpoint, expected: str) -> None:
+    worker.local.worker_api.chunk_faults.extend([None, ChunkFault(False, 400)])
+    assert native_text(list(worker.stream(worker.run(generate(24))))) == expected
+
+
+@pytest.mark.parametrize(
+    ("faults", "code"),
+    [([ChunkFault(False, 400)] * 3, "result_refused"), ([ChunkFault(True)], "delivery_failed")],
+)
+def test_a_stream_that_cannot_go_on_tells_its_reader_in_its_own_form(
+    worker: Endpoint, expected: str, faults: list[ChunkFault], code: str
+) -> None:
+    planned = worker.local.worker_api.chunk_faults
+    planned.extend([None, *faults])
+    job_id = worker.run(generate(24))
+    *text, last = worker.stream(job_id)
+    assert expected.startswith(native_text(text))
+    assert (last["failure"]["code"], last["choices"][0]["finish_reason"]) == (code, "error")
+    assert native_text(worker.wait(job_id)["output"]) == expected
+
+    planned.extend([None, *faults])
+    with pytest.raises(openai.APIError) as raised, helpers.endless_openai_stream(worker) as events:
+        list(events)
+    assert raised.value.code == code
+    helpers.wait_for_idle_engine(worker)
+
+
+def test_a_whole_reply_needs_no_chunk(worker: Endpoint, expected: str) -> None:
+    worker.local.worker_api.chunk_faults.extend([ChunkFault(False, 400)] * 6)
+    assert native_text(worker.runsync(generate(24, stream=False))["output"]) == expected
+    assert not worker.local.worker_api.chunk_faults
 
 
 def test_engine_death_fails_jobs_in_flight_and_ends_the_worker(worker: Endpoint) -> None:

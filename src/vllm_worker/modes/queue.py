@@ -12,6 +12,7 @@ from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.handling import Handling
 from vllm_worker.modes.last_job import tell_one_job, tell_one_job_from_a_new_process
 from vllm_worker.modes.lifetime import exit_on_stop_signal, finish_on_stop_signal
+from vllm_worker.modes.stream_notices import notice_for
 from vllm_worker.processes import keep_connections_from_forks
 from vllm_worker.program import Program
 from vllm_worker.startup.starter import Starter
@@ -34,6 +35,7 @@ async def work_queue(program: Program) -> int:
             handling.run_job,
             stop=stop,
             new_aggregate=handling.new_aggregate,
+            new_notice=notice_for,
             refresh_worker=program.refresh_worker,
             **options,
         )
