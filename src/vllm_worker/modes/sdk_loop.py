@@ -20,10 +20,12 @@ from vllm_worker.program import Program
 from vllm_worker.runpod_queue import Result, Slots
 from vllm_worker.settings import load_settings
 from vllm_worker.startup.starter import Starter
+from vllm_worker.worker import Worker
 
 # Time for the SDK to report the failed jobs of a lost engine.
 _GRACE_SECONDS = 3
 _watchers: list[asyncio.Task[None]] = []
+_has_told_a_job = threading.Event()
 
 
 def current_starter(program: Program | None = None) -> Starter:
@@ -32,7 +34,9 @@ def current_starter(program: Program | None = None) -> Starter:
         prepare_process()
         keep_connections_from_forks()  # the SDK's polls are already open
         runpod_queue.replace_sdk_senders(notice_for)
-        _watchers.append(asyncio.create_task(_exit_when_lost(Starter(program))))
+        starter = Starter(program)
+        _watchers.append(asyncio.create_task(_exit_when_lost(starter)))
+        _watchers.append(asyncio.create_task(_exit_when_spent(starter)))
     if Starter.current is None or Starter.current.loop.is_closed():
         raise WorkerError(
             Code.HANDLER_ERROR,
@@ -50,8 +54,30 @@ async def _exit_when_lost(starter: Starter) -> None:
     exit_now(1)
 
 
+async def _exit_when_spent(starter: Starter) -> None:
+    await starter.must_exit.wait()
+    await asyncio.sleep(_GRACE_SECONDS)
+    exit_now(1)
+
+
+async def _ready(starter: Starter) -> Worker:
+    """A fault of the host fails one job. The platform hands the others out again after the exit."""
+    if not starter.must_exit.is_set():
+        try:
+            return await starter.ready(patient=True)
+        except WorkerError:
+            if not starter.must_exit.is_set():
+                raise
+            if not _has_told_a_job.is_set():
+                _has_told_a_job.set()
+                raise
+    never: asyncio.Future[Worker] = asyncio.Future()
+    return await never
+
+
 def run_stock_job(handler: Callable[[Any], Any], job: Job) -> AsyncGenerator[Any, None]:
-    return Handling(handler, current_starter().ready, is_stock=True).run_job(job)
+    ready = functools.partial(_ready, current_starter())
+    return Handling(handler, ready, is_stock=True).run_job(job)
 
 
 def run_on_sdk_loop(program: Program) -> NoReturn:
@@ -71,7 +97,8 @@ def run_on_sdk_loop(program: Program) -> NoReturn:
 
 async def _outputs(program: Program, slots: Slots, job: Job) -> AsyncGenerator[Any, None]:
     try:
-        handling = Handling(program.handler, current_starter(program).ready, program.is_stock)
+        ready = functools.partial(_ready, current_starter(program))
+        handling = Handling(program.handler, ready, program.is_stock)
         async with slots.holding(), contextlib.aclosing(handling.run_job(job)) as outputs:
             async for output in outputs:
                 yield output.as_returned() if isinstance(output, Result) else output

@@ -11,6 +11,8 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from vllm_worker import awake, environment
+from vllm_worker.codes import Code
+from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.runpod_queue.posts import Posts
 
 TESTED_VERSIONS = frozenset({"1.12.0"})
@@ -53,10 +55,17 @@ def start_sdk_loop(
 
 
 def run_fitness_checks() -> None:
-    """Run the SDK's host checks. A failed one is reported to the platform and exits with 1."""
+    """Run the SDK's host checks. A failed one is reported to the platform and raises."""
     # An SDK that is already imported may hold checks that the owner registered.
     with contextlib.nullcontext() if "runpod" in sys.modules else _private_sdk():
-        asyncio.run(_module("rp_fitness").run_fitness_checks())
+        fitness = _module("rp_fitness")
+        fitness._terminate_unhealthy = _refuse_host  # it would exit before a job could be told
+        asyncio.run(fitness.run_fitness_checks())
+
+
+def _refuse_host(_status: int) -> None:
+    message = "The host failed one of RunPod's fitness checks."
+    raise WorkerError(Code.HOST_FAULT, message, "The worker's log names the check.", Blame.HOST)
 
 
 class Sdk:
