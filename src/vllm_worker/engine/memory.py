@@ -10,7 +10,6 @@ from vllm_worker.flag_names import FlagName
 _FEW_SEQUENCES = 32
 # Above this, vLLM captures a graph for every eighth batch size.
 _GRAPH_STRIDE = 8
-SAVINGS = (FlagName.MAX_NUM_SEQS, FlagName.ENFORCE_EAGER)
 
 
 class GpuInUse(WorkerError):
