@@ -2,17 +2,20 @@
 
 import contextlib
 import json
+import math
 import sys
 import tempfile
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from testbed import heavy_jobs
-from testbed.harness import Endpoint
+from testbed.harness import Endpoint, wait_for
 from testbed.real_models import write_small_model
 from testbed.released import released
 
@@ -21,6 +24,9 @@ VISION = {
     "MODEL_NAME": "HuggingFaceTB/SmolVLM-256M-Instruct",
     "MM_PROCESSOR_KWARGS": json.dumps({"size": {"longest_edge": 512}}),
 }
+SPEECH = {"MODEL_NAME": "openai/whisper-tiny", "MAX_MODEL_LEN": "448"}
+# A CPU takes many minutes over a long batch of media. What it holds at once shows much sooner.
+WATCHED_SECONDS = 25
 THROUGHPUT = "s for {} alone (baseline: release 0.1.0)"
 _ALONE = {
     "1,000 prompts": heavy_jobs.TEXT_KINDS["prompts"][0](1000),
@@ -64,22 +70,45 @@ def seconds_of(endpoint: Endpoint, job: object) -> float:
     return record.ended_at - record.queued_at
 
 
-def _rows(endpoint: Endpoint, kinds: dict[str, heavy_jobs.Kind]) -> Iterator[str]:
-    alone = min(seconds_of(endpoint, heavy_jobs.SMALL) for _ in range(5))
+def _rows(
+    endpoint: Endpoint,
+    kinds: dict[str, heavy_jobs.Kind],
+    small: object = heavy_jobs.SMALL,
+    watched_seconds: float = math.inf,
+) -> Iterator[str]:
+    alone = min(seconds_of(endpoint, small) for _ in range(5))
     watch = MemoryWatch(endpoint)
     for name, (make, usual) in kinds.items():
         for size in (usual, 10 * usual):
             text = heavy_jobs.as_text(make(size))
-            before = watch.reset()
-            job = endpoint.local.queue.jobs[endpoint.run_raw(text)[0]]
-            slowest = seconds_of(endpoint, heavy_jobs.SMALL)
-            while not job.is_final:
+            before, until = watch.reset(), time.monotonic() + watched_seconds
+            [job_id] = endpoint.run_raw(text)
+            job = endpoint.local.queue.jobs[job_id]
+            slowest = seconds_of(endpoint, small)
+            while not job.is_final and time.monotonic() < until:
                 time.sleep(0.05)
-                slowest = max(slowest, seconds_of(endpoint, heavy_jobs.SMALL))
-            outcome = json.loads(job.result["error"])["code"] if "error" in job.result else "served"
-            took, delay = job.ended_at - job.queued_at, max(0, slowest - alone)
-            more = watch.peak - before
-            yield f"| {size:,} {name} | {outcome} | {took:.1f} | {delay:.2f} | {more:.0f} |"
+                slowest = max(slowest, seconds_of(endpoint, small))
+            delay, more = max(0, slowest - alone), watch.peak - before
+            if job.is_final:
+                outcome, took = _outcome(job.result), f"{job.ended_at - job.queued_at:.1f}"
+            else:
+                outcome, took = "still running", f"over {watched_seconds:g}"
+                endpoint.cancel(job_id)
+                wait_for(lambda: _is_idle(endpoint), 120)
+            yield f"| {size:,} {name} | {outcome} | {took} | {delay:.2f} | {more:.0f} |"
+
+
+def _outcome(result: dict[str, Any]) -> str:
+    if "error" in result:
+        return str(json.loads(result["error"])["code"])
+    items = result["output"][0].get("results", ())
+    codes = Counter(item["error"]["code"] for item in items if "error" in item)
+    return ", ".join(["served", *(f"{count} {code}" for code, count in codes.items())])
+
+
+def _is_idle(endpoint: Endpoint) -> bool:
+    load = endpoint.worker_status()["load"]
+    return not (load["running"] or load["waiting"])
 
 
 def _text_model(folder: str) -> dict[str, str]:
@@ -87,13 +116,27 @@ def _text_model(folder: str) -> dict[str, str]:
     return {"MODEL_NAME": model, "MAX_MODEL_LEN": "131072", "KV_CACHE_MEMORY_BYTES": "1G"}
 
 
-def table() -> Iterator[str]:
+def table(*, single_jobs: bool = True, batches: bool = True) -> Iterator[str]:
     yield "| Job | Outcome | Its seconds | A small job's delay, s | Peak MB more |"
     yield "| --- | --- | --- | --- | --- |"
     with tempfile.TemporaryDirectory() as folder, Endpoint(**_text_model(folder)) as endpoint:
-        yield from _rows(endpoint.wait_ready(), heavy_jobs.TEXT_KINDS)
+        endpoint.wait_ready()
+        if single_jobs:
+            yield from _rows(endpoint, heavy_jobs.TEXT_KINDS)
+        if batches:
+            yield from _rows(endpoint, heavy_jobs.TEXT_BATCHES)
     with Endpoint(**VISION, KV_CACHE_MEMORY_BYTES="256M") as endpoint:
-        yield from _rows(endpoint.wait_ready(), heavy_jobs.PICTURE_KINDS)
+        endpoint.wait_ready()
+        if single_jobs:
+            yield from _rows(endpoint, heavy_jobs.PICTURE_KINDS)
+        if batches:
+            yield from _rows(endpoint, heavy_jobs.PICTURE_BATCHES, watched_seconds=WATCHED_SECONDS)
+    if batches:
+        with Endpoint(**SPEECH, KV_CACHE_MEMORY_BYTES="256M") as endpoint:
+            small = heavy_jobs.silence(1)
+            yield from _rows(
+                endpoint.wait_ready(), heavy_jobs.SOUND_BATCHES, small, WATCHED_SECONDS
+            )
 
 
 def measure(rounds: int) -> Iterator[tuple[str, str, float]]:

@@ -36,7 +36,7 @@ MODULES = {
     "sharing": isolation,
     "hashing": hashing,
 }
-PARTS = ["start", "throughput", "loop", *MODULES, "isolation"]
+PARTS = ["start", "throughput", "loop", *MODULES, "isolation", "batches"]
 
 
 class Results:
@@ -178,8 +178,11 @@ def main() -> None:
 
     print(f"{args.model} on {find_device(os.environ)}: medians (range), {args.rounds} rounds\n")
     print(results.table(), end="\n\n")
-    if "isolation" in args.only:
-        print(*isolation.table(), "", sep="\n")
+    single_jobs, batches = "isolation" in args.only, "batches" in args.only
+    if single_jobs or batches:
+        for row in isolation.table(single_jobs=single_jobs, batches=batches):
+            print(row, flush=True)
+        print()
     if "start" not in args.only:
         return
     for row in (WARM, EMPTY):

@@ -39,6 +39,31 @@ def about(*pictures: dict[str, Any]) -> dict[str, Any]:
     return {"messages": [{"role": "user", "content": list(pictures)}], **ONE}
 
 
+def silence(seconds: int, variant: int = 0) -> dict[str, Any]:
+    """A small file for a long sound. Variants differ in each 10 s, so that no cache helps."""
+    import numpy
+    import soundfile
+
+    samples = numpy.zeros(16_000 * seconds, "int16")
+    samples[::160_000] = numpy.arange(len(samples[::160_000])) + 100 * variant + 1
+    soundfile.write(file := io.BytesIO(), samples, 16_000, format="flac")
+    body = {"file": base64.b64encode(file.getvalue()).decode(), "language": "en"}
+    return {"route": "/v1/audio/transcriptions", "body": body | {"max_completion_tokens": 1}}
+
+
+def _photo(number: int) -> dict[str, Any]:
+    return about(picture(2000, 1500, "JPEG", number * 0x010307))
+
+
+def _own_schema(number: int) -> dict[str, Any]:
+    fields = {f"p{number}_{at}": {"type": "string"} for at in range(100)}
+    return {"messages": HELLO, "guided_json": {"type": "object", "properties": fields}}
+
+
+def batch_of(item: Callable[[int], object], **shared: Any) -> Callable[[int], dict[str, Any]]:
+    return lambda count: {"batch": [item(number) for number in range(count)], **shared}
+
+
 def history(messages: int, content: object = "ok") -> list[dict[str, Any]]:
     return [{"role": ("user", "assistant")[at % 2], "content": content} for at in range(messages)]
 
@@ -78,4 +103,31 @@ PICTURE_KINDS: dict[str, Kind] = {
         lambda n: about(*(picture(4000, 3000, "JPEG", at % 10) for at in range(n))),
         10,
     ),
+}
+
+# Each item is within every limit by itself.
+TEXT_BATCHES: dict[str, Kind] = {
+    "items with 2,100 logprobs": (
+        batch_of(lambda at: f"{at} is", max_tokens=100, ignore_eos=True, logprobs=20),
+        40,
+    ),
+    "items of 400,000 tokens, with n": (batch_of(lambda at: [at] * 4000, n=100, **ONE), 4),
+    "items of 10,000 words": (
+        batch_of(lambda at: _counting("/tokenize", {"prompt": words(10_000 + at)})),
+        15,
+    ),
+    "items with a schema each": (batch_of(_own_schema, **ONE), 6),
+    "streamed chats": (
+        lambda n: {
+            "prompt": [f"{at} is" for at in range(n)],
+            "apply_chat_template": True,
+            "stream": True,
+            "max_tokens": 8,
+        },
+        200,
+    ),
+}
+PICTURE_BATCHES: dict[str, Kind] = {"items with a 3-megapixel photo": (batch_of(_photo), 15)}
+SOUND_BATCHES: dict[str, Kind] = {
+    "items with ten minutes of sound": (batch_of(lambda at: silence(600, at)), 15)
 }

@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncGenerator, Coroutine, Mapping
 from typing import Any, TypeVar
 
-from vllm_worker.batches import run_batch
+from vllm_worker.batches import run_batch, run_input
 from vllm_worker.errors import WorkerError
-from vllm_worker.jobs import Presenter, parse_job
+from vllm_worker.jobs import parse_job
 from vllm_worker.jobs.batch import read_batch
 from vllm_worker.modes import sdk_loop
 from vllm_worker.privacy.tracebacks import is_local_run
@@ -58,8 +59,8 @@ async def _ask(job_input: object, stream: bool | None) -> AsyncGenerator[Any, No
         if batch := read_batch(job_input, worker.context, stream=stream):
             work = run_batch(batch, worker, job)
         else:
-            request = parse_job(job_input, worker.context, stream=stream)
-            work = worker.exchange(job, Presenter(request, worker.context))
+            read = functools.partial(parse_job, job_input, worker.context, stream=stream)
+            work = await run_input(read, worker, job)
         async with contextlib.aclosing(work) as outputs:
             async for output in outputs:
                 yield output

@@ -1,5 +1,7 @@
 """How much one job may ask of a worker. Each field has a variable: its name in upper case."""
 
+import asyncio
+from collections import Counter
 from dataclasses import dataclass
 
 from vllm_worker.codes import Code
@@ -27,6 +29,43 @@ class JobLimits:
         """`what` is a plural that follows "The job has 12,345"."""
         if amount > (limit := getattr(self, field)):
             raise exceeded(f"The job has {amount:,} {what}", limit, field.upper())
+
+
+class Room:
+    """Bounds what its holders have at once. They enter in order, and one alone always fits."""
+
+    def __init__(self, **sizes: int) -> None:
+        self._sizes = sizes
+        self._held: dict[object, dict[str, int]] = {}
+        self._totals: Counter[str] = Counter()
+        self._door = asyncio.Lock()
+        self._changed = asyncio.Event()
+
+    async def enter(self, holder: object, **amounts: int) -> None:
+        """Waits, too, while the others have more than there is of what it does not ask for."""
+        async with self._door:
+            while self._held and not self._fits(amounts):
+                self._changed.clear()
+                await self._changed.wait()
+            self._held[holder] = {}
+            self.change(holder, **amounts)
+
+    def change(self, holder: object, **amounts: int) -> None:
+        """Never waits, so holders cannot wait for each other. One that has left is passed over."""
+        if (held := self._held.get(holder)) is None:
+            return
+        for name, amount in amounts.items():
+            self._totals[name] += amount - held.get(name, 0)
+            held[name] = amount
+        self._changed.set()
+
+    def leave(self, holder: object) -> None:
+        self._totals.subtract(self._held.pop(holder, {}))
+        self._changed.set()
+
+    def _fits(self, amounts: dict[str, int]) -> bool:
+        sizes = self._sizes.items()
+        return all(self._totals[name] + amounts.get(name, 0) <= size for name, size in sizes)
 
 
 def exceeded(fact: str, limit: float, variable: str) -> WorkerError:

@@ -8,7 +8,7 @@ import contextlib
 import json
 import logging
 import time
-from collections.abc import Awaitable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextvars import ContextVar
 from types import TracebackType
 from typing import Self, TypeVar
@@ -17,11 +17,14 @@ from vllm_worker import awake
 from vllm_worker.codes import Code
 from vllm_worker.engine.call import Call
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.jobs import Output, Presenter
+from vllm_worker.job_limits import JobLimits, Room
+from vllm_worker.jobs import Output, Presenter, Request
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 _MOST_WARNINGS = 20
+# Enough to fill an engine, and few enough that light ones take little memory.
+CALLS_AT_ONCE = 512
 
 current_job: ContextVar["RunningJob | None"] = ContextVar("current_job", default=None)
 
@@ -47,6 +50,9 @@ class RunningJob:
         self._timer: awake.Timer | None = None
         self._warned: set[str] = set()
         self._guards: set[asyncio.Timeout] = set()
+        self._room: Room | None = None
+        self._reading = asyncio.Lock()
+        self._has_read = False
 
     def limit_to(self, seconds: float | None) -> None:
         if seconds:
@@ -66,6 +72,41 @@ class RunningJob:
         finally:
             self._guards.discard(guard)
 
+    async def admit(self, read: Callable[[], Request], limits: JobLimits) -> Request:
+        """Waits until the request fits beside the job's others. `release` gives its room back.
+
+        Requests are read one at a time, so those that wait their turn hold no copy of their input.
+        """
+        self._room = self._room or Room(
+            calls=CALLS_AT_ONCE,
+            bytes=limits.max_job_bytes,
+            values=limits.max_job_values,
+            messages=limits.max_job_messages,
+            sequences=limits.max_job_sequences,
+        )
+        async with self._reading:
+            if self._has_read:
+                await asyncio.sleep(0)  # lets other jobs in between this one's requests
+            self._has_read = True
+            if self.ending:
+                raise self.ending
+            request = read()
+            if not request.chats:  # each of those is admitted by itself
+                entering = self._room.enter(
+                    id(request),
+                    calls=1,
+                    bytes=len(request.body),
+                    values=request.values,
+                    messages=request.messages,
+                    sequences=request.prompts * request.choices_per_prompt,
+                )
+                await self.guarded(entering)
+            return request
+
+    def release(self, request: Request) -> None:
+        if self._room:
+            self._room.leave(id(request))
+
     def end(self, reason: WorkerError | JobEnded) -> None:
         self.ending = self.ending or reason
         for call in self._calls:
@@ -76,7 +117,7 @@ class RunningJob:
 
     @contextlib.contextmanager
     def holding(self, call: Call, presenter: Presenter) -> Iterator[None]:
-        self._calls[call] = self.presenter = presenter
+        self._calls[call] = presenter
         try:
             yield
         finally:
@@ -89,7 +130,7 @@ class RunningJob:
                 self._warned.add(warning)
                 logger.warning("%s", warning)
 
-    def saw(self, output: Output, presenter: Presenter) -> None:
+    def saw(self, output: Output, presenter: Presenter | None) -> None:
         self.last_output, self.presenter = output, presenter
         self._first_output_at = self._first_output_at or time.monotonic()
 

@@ -1,10 +1,10 @@
 """A started worker: the one path of every request to its engine, and the watch on that engine."""
 
 import asyncio
-import functools
 import logging
 import os
 import time
+from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +13,7 @@ from vllm_worker.codes import Code
 from vllm_worker.engine import health
 from vllm_worker.engine.call import JSON_HEADERS, Call, Headers
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.fan_out import ask_each_chat
-from vllm_worker.jobs import JobContext, Output, Presenter, engine_errors
+from vllm_worker.jobs import JobContext, Output, Presenter, Request, engine_errors
 from vllm_worker.jobs.refusals import quote
 from vllm_worker.running_job import RunningJob
 from vllm_worker.settings import Settings
@@ -48,6 +47,7 @@ class Worker:
         self._description = description
         self._lost_node = lost_node
         self._calls: set[Call] = set()
+        self._readers: Counter[RunningJob] = Counter()
         self._watch = asyncio.create_task(self._watch_engine())
 
     def status(self) -> dict[str, Any]:
@@ -68,24 +68,36 @@ class Worker:
                 Code.ENGINE_HUNG, "The engine's process is stopped.", hint, Blame.HOST
             )
 
+    def next_chunk_at(self) -> float:
+        return time.monotonic() + len(self._readers) / CHUNKS_PER_SECOND
+
     async def exchange(
-        self, job: RunningJob, presenter: Presenter, headers: Headers = JSON_HEADERS
+        self,
+        job: RunningJob,
+        presenter: Presenter,
+        headers: Headers = JSON_HEADERS,
+        *,
+        is_part: bool = False,
     ) -> AsyncGenerator[Output, None]:
-        """Sends the presenter's request. Each output holds all that came since the last one."""
-        if ended := self.fault or job.ending:
-            raise ended
-        request, app = presenter.request, self._engine.app
-        job.route = job.route or request.route
-        job.warn(request.warnings)
-        if request.route in ("/health", "/ping"):
-            self.check_health()
-        release = await self._adapter_for(job, request.model)
-        if request.chats:
-            app = functools.partial(ask_each_chat, app, request, self.context)
-        call = Call(app, request, presenter, headers, job)
+        """Sends the presenter's request. Each output holds all that came since the last one.
+
+        The outputs of a part, such as a batch's item, do not go to the job's reader as they are.
+        """
+        request = presenter.request
+        try:
+            release = await self._prepare(job, request)
+        except BaseException:
+            job.release(request)
+            raise
+        call = Call(self._engine.app, request, presenter, headers, job)
+        # Not when the outputs have been read: their reader may first ask for something else.
+        call.task.add_done_callback(lambda _: job.release(request))
         if release:
             call.task.add_done_callback(lambda _: release())
+        if not is_part:
+            job.presenter = presenter
         self._calls.add(call)
+        self._readers[job] += 1
         try:
             with job.holding(call, presenter):
                 finished, next_chunk_at = False, 0.0
@@ -96,10 +108,11 @@ class Worker:
                     while outputs := presenter.take():
                         if presenter.has_failed and (fault := self._engine_fault()):
                             raise fault
-                        if presenter.is_paced:
-                            next_chunk_at = time.monotonic() + len(self._calls) / CHUNKS_PER_SECOND
+                        if presenter.is_paced and not is_part:
+                            next_chunk_at = self.next_chunk_at()
                         for output in outputs:
-                            job.saw(output, presenter)
+                            if not is_part:
+                                job.saw(output, presenter)
                             yield output
                         if not finished:
                             break
@@ -111,6 +124,19 @@ class Worker:
             raise self._engine_fault() or ours from None
         finally:
             self._calls.discard(call)
+            self._readers[job] -= 1
+            if not self._readers[job]:
+                del self._readers[job]
+
+    async def _prepare(self, job: RunningJob, request: Request) -> Callable[[], None] | None:
+        """Returns what gives the request's adapter back, if it has one."""
+        if ended := self.fault or job.ending:
+            raise ended
+        job.route = job.route or request.route
+        job.warn(request.warnings)
+        if request.route in ("/health", "/ping"):
+            self.check_health()
+        return await self._adapter_for(job, request.model)
 
     async def _adapter_for(self, job: RunningJob, name: str | None) -> Callable[[], None] | None:
         context = self.context

@@ -1,14 +1,17 @@
 """Each row of the manual's table of limits at its edge, and jobs that would harm the others."""
 
 import json
+import re
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from testbed.harness import error_of, wait_for
+from testbed.harness import Endpoint, error_of, wait_for
 from testbed.heavy_jobs import HELLO, ONE, SMALL, as_text, history, schema
+from testbed.real_models import write_small_model
 from tests.faults.helpers import wait_for_idle_engine
+from tests.features.support import output_of
 from tests.jobs.support import context
 from vllm_worker.codes import Code
 from vllm_worker.errors import WorkerError
@@ -147,6 +150,39 @@ def test_a_small_job_ends_while_one_of_many_sequences_fills_the_engine(endpoint,
     assert endpoint.runsync(SMALL)["status"] == "COMPLETED"
     assert endpoint.cancel(job_id)["status"] == "CANCELLED"
     wait_for_idle_engine(endpoint)
+
+
+@pytest.mark.engine
+def test_tokens_and_logprobs_are_counted_for_the_whole_job(tmp_path):
+    limits = {"MAX_JOB_TOKENS": "1000", "MAX_JOB_LOGPROBS": "100", "MAX_JOB_MESSAGES": "2"}
+    with Endpoint(MODEL_NAME=write_small_model(tmp_path / "model"), **limits) as worker:
+        worker.wait_ready()
+
+        def refusals(items, **shared):
+            results = output_of(worker, {"batch": items, **ONE, **shared})["results"]
+            return [result["error"]["message"] for result in results if "error" in result]
+
+        [message] = refusals([[5] * 250] * 5)
+        assert "MAX_JOB_TOKENS" in message
+        assert len(refusals([{"prompt": [5] * 500, "n": 3}, *[[5] * 250] * 4])) == 1
+        [message] = refusals([[5] * 10] * 6, prompt_logprobs=1)
+        assert "MAX_JOB_LOGPROBS" in message
+        [message] = refusals(["a"] * 21, logprobs=4)
+        assert "MAX_JOB_LOGPROBS" in message
+
+        # They are counted as they come, and not only when the sequence has ended.
+        endless = {"prompt": "a", "logprobs": 4, **LONG}
+        counted = re.search(r"has ([\d,]+) logprobs", error_of(worker.runsync(endless))["message"])
+        assert int(counted[1].replace(",", "")) < 900 * 5
+
+        chats = {"prompt": ["a"] * 21, "apply_chat_template": True, "logprobs": 4, **ONE}
+        assert "MAX_JOB_LOGPROBS" in error_of(worker.runsync(chats))["message"]
+        assert len(output_of(worker, chats | {"prompt": ["a"] * 20})["choices"]) == 20
+
+        # What is held only while an item runs is no reason to refuse a long batch.
+        assert not refusals([{"messages": HELLO, "guided_regex": f"a{at}"} for at in range(6)])
+        # vLLM sends a beam's prompt again at each step, with logprobs that nobody asked for.
+        assert not refusals([[5] * 30] * 6, use_beam_search=True, n=2, max_tokens=4)
 
 
 def test_jobs_that_cannot_be_read_are_told_and_the_one_beside_them_runs(endpoint):

@@ -113,7 +113,7 @@ def count_sequences(body: Json, route: str, limits: JobLimits) -> tuple[int, int
     return prompts, n
 
 
-def check_messages(body: Json, limits: JobLimits) -> None:
+def count_messages(body: Json, limits: JobLimits) -> int:
     """vLLM validates and renders each of these on the loop that all jobs share."""
     messages: list[Any] = []
     for name in ("messages", "input", "inputs", "previous_input_messages", "tools", *_POOLED[2:]):
@@ -133,6 +133,7 @@ def check_messages(body: Json, limits: JobLimits) -> None:
     if parts > (most := _PARTS_PER_MESSAGE * limits.max_job_messages):
         fact = f"The messages have {parts:,} parts and calls"
         raise exceeded(fact, most, f"{_PARTS_PER_MESSAGE} times MAX_JOB_MESSAGES")
+    return max(len(messages), parts // _PARTS_PER_MESSAGE)
 
 
 def _whole_number(n: Any) -> int:

@@ -32,13 +32,16 @@ def parse_job(job_input: object, context: JobContext, *, stream: bool | None = N
     `stream=False` asks for a whole reply whatever the input says. True makes a stream the
     default of a native job; a route's body is an API's own, and keeps that API's default.
     """
-    context.limits.check("max_job_values", limits.check_values(job_input), "values")
+    values = limits.check_values(job_input)
+    context.limits.check("max_job_values", values, "values")
     job = as_job(job_input)
     if job.get("openai_route") or job.get("openai_input"):
-        return _routed(job, "openai_route", "openai_input", context, stream)
-    if job.get("route"):
-        return _routed(job, "route", "body", context, stream)
-    return _native(job, context, stream)
+        request = _routed(job, "openai_route", "openai_input", context, stream)
+    elif job.get("route"):
+        request = _routed(job, "route", "body", context, stream)
+    else:
+        request = _native(job, context, stream)
+    return replace(request, values=values)
 
 
 def parse_http(method: str, path: str, query: str, body: bytes, context: JobContext) -> Request:
@@ -168,7 +171,7 @@ def _request(
     target: Target, body: Json | None, context: JobContext, *, hide_usage: bool = False
 ) -> Request:
     prompts, choices_per_prompt = limits.count_sequences(body or {}, target.route, context.limits)
-    limits.check_messages(body or {}, context.limits)
+    messages = limits.count_messages(body or {}, context.limits)
     return Request(
         method=target.method,
         path=target.path,
@@ -179,5 +182,6 @@ def _request(
         has_tools=bool((body or {}).get("tools")),
         prompts=prompts,
         choices_per_prompt=choices_per_prompt,
+        messages=messages,
         hide_usage=hide_usage,
     )

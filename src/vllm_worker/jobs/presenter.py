@@ -19,11 +19,12 @@ from vllm_worker.jobs.request import (
     Output,
     Request,
 )
-from vllm_worker.jobs.token_stream import TokenStream
+from vllm_worker.jobs.token_stream import MOST_HELD_BYTES, TokenStream
 from vllm_worker.jobs.whole_reply import Usage, read_usage, whole_output
 
-# Escaping at most triples UTF-8, so a batch of this size fits a chunk without being measured.
-_BATCH_BYTES = 250_000
+# Escaping at most triples UTF-8, so a batch of this size fits a chunk without being measured,
+# even beside what a native stream has held back.
+_BATCH_BYTES = 250_000 - MOST_HELD_BYTES
 _SLICE_CHARACTERS = limits.MAX_CHUNK_BYTES // len(r"\ud83d\ude00") - 1
 
 # Each holds a bare quote or line break, which generated text inside a JSON string cannot.
@@ -104,6 +105,8 @@ class Presenter:
             if self._error or self._ended:
                 self._closed = True
                 self._buffer.clear()
+                if isinstance(self._stream, TokenStream) and (rest := self._stream.flush()):
+                    outputs.append(rest)
         if self._error and not outputs:
             raise self._error
         return outputs

@@ -58,6 +58,8 @@ class Request:
     adds_text: bool = False  # a plain prompt became a chat, and its sender reads "text"
     prompts: int = 1
     choices_per_prompt: int = 1
+    values: int = 0
+    messages: int = 0
     hide_usage: bool = False  # usage was asked for by us, for the log, and not by the caller
     has_tools: bool = False
     warnings: tuple[str, ...] = ()

@@ -1,5 +1,6 @@
 """A native stream: OpenAI chunks in, the `tokens` shape out."""
 
+from collections import defaultdict
 from typing import Any
 
 import msgspec
@@ -41,6 +42,12 @@ class _Chunk(msgspec.Struct, gc=False):
 
 
 _decode = msgspec.json.Decoder(_Chunk).decode
+
+# A chunk lists every choice, since readers find theirs by its place. So that a stream stays linear,
+# a chunk waits for about as many pieces of news as it has choices beyond these.
+_FEW_CHOICES = 16
+# Of news, as vLLM spells it: past this a chunk goes at once, so that it fits the platform's limit.
+MOST_HELD_BYTES = 120_000
 
 
 def extend(choice: Json, name: str, more: Any) -> None:
@@ -85,36 +92,42 @@ class TokenStream:
         self._warnings = list(request.warnings)
         self._totals: Usage | None = None
         self._reported: Usage | None = None
+        self._unsent: defaultdict[int, Json] = defaultdict(lambda: {"tokens": []})
+        self._pieces = self._unsent_bytes = 0
+        self._pieces_a_chunk = self._count - max(_FEW_CHOICES, self._choices_per_prompt)
 
     @property
     def usage(self) -> Usage:
         return self._totals or (sum(self._prompt_tokens), sum(self._output_tokens))
 
     def present(self, events: bytes) -> Output | None:
-        choices = self._empty_choices()
-        has_news = False
         for event in events.split(sse.END):
             if not event.startswith(b"data: {"):
                 continue
             chunk = _decode(event[6:])
             usage = chunk.usage
             for choice in chunk.choices:
-                has_news |= self._add(choice, chunk, choices[choice.index])
+                if self._add(choice, chunk, self._unsent[choice.index]):
+                    self._pieces += 1
+                    if self._pieces_a_chunk > 1:
+                        self._unsent_bytes += _size_of(choice, chunk, event)
                 if usage is not None:
                     prompt = choice.index // self._choices_per_prompt
                     self._prompt_tokens[prompt] = usage.prompt_tokens
                     self._output_tokens[choice.index] = usage.completion_tokens
             if usage is not None and not chunk.choices:
                 self._totals = (usage.prompt_tokens, usage.completion_tokens)
-                has_news |= self._totals != self._reported
-        return self._output(choices) if has_news else None
+                self._pieces += self._totals != self._reported
+        is_first = self._reported is None
+        is_due = self._pieces >= self._pieces_a_chunk or self._unsent_bytes > MOST_HELD_BYTES
+        return self.flush() if is_first or is_due else None
+
+    def flush(self) -> Output | None:
+        return self._output(unfinished=None) if self._pieces else None
 
     def error_output(self, error: WorkerError) -> Output:
-        choices = self._empty_choices()
-        for choice in choices:
-            choice["finish_reason"] = choice["finish_reason"] or "error"
         # Not "error": the SDK would take that output for the job's end and never stream it.
-        return self._output(choices) | {"failure": error.to_dict()}
+        return self._output(unfinished="error") | {"failure": error.to_dict()}
 
     def _add(self, choice: _Choice, chunk: _Chunk, merged: Json) -> bool:
         has_news = False
@@ -143,16 +156,34 @@ class TokenStream:
             merged["prompt_text"] = prompt_text
             has_news = True
         if choice.finish_reason:
-            merged["finish_reason"] = self._finish_reasons[choice.index] = choice.finish_reason
+            self._finish_reasons[choice.index] = choice.finish_reason
             has_news = True
         return has_news
 
-    def _empty_choices(self) -> list[Json]:
-        return [{"tokens": [], "finish_reason": reason} for reason in self._finish_reasons]
-
-    def _output(self, choices: list[Json]) -> Json:
+    def _output(self, unfinished: str | None) -> Json:
+        choices = [
+            self._unsent[index] | {"finish_reason": reason or unfinished}
+            for index, reason in enumerate(self._finish_reasons)
+        ]
+        self._unsent.clear()
+        self._pieces = self._unsent_bytes = 0
         self._reported = usage = self.usage
         output: Json = {"choices": choices, "usage": {"input": usage[0], "output": usage[1]}}
         if self._warnings:
             output["warnings"], self._warnings = self._warnings, []
         return output
+
+
+def _size_of(choice: _Choice, chunk: _Chunk, event: bytes) -> int:
+    """At least a third of what the choice adds to a chunk, in JSON's longest spelling."""
+    delta = choice.delta or _Delta()
+    extras = (delta.reasoning, delta.tool_calls, choice.logprobs, choice.token_ids)
+    prompts = (
+        choice.prompt_token_ids,
+        choice.prompt_text,
+        chunk.prompt_token_ids,
+        chunk.prompt_text,
+    )
+    if any(extras) or any(prompts):
+        return len(event)
+    return 4 * len(choice.text or delta.content or "") + 4

@@ -1,7 +1,8 @@
 """Stands between vLLM's handlers and the engine, for each prompt that they send it."""
 
 import contextlib
-import weakref
+import copy
+import functools
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Iterator
 from typing import Any
@@ -12,6 +13,7 @@ from vllm.sampling_params import RequestOutputKind
 from vllm_worker.codes import Code
 from vllm_worker.engine.call import Call, current_call
 from vllm_worker.engine.front.grammars import GrammarTrials
+from vllm_worker.engine.front.job_use import Constraints, Totals
 from vllm_worker.engine.front.media import MediaBudget
 from vllm_worker.engine.front.nan_watch import nan_behind
 from vllm_worker.engine.front.refusing import name_the_prompt, refusing
@@ -24,9 +26,8 @@ Outputs = AsyncGenerator[Any, None]
 
 class Generating:
     def __init__(self, llm: Any, limits: JobLimits, media: MediaBudget | None) -> None:
-        self._limits, self._media = limits, media
-        self._sharing, self._grammars = Sharing(llm), GrammarTrials(llm, limits)
-        self._spent: weakref.WeakKeyDictionary[Call, Counter[str]] = weakref.WeakKeyDictionary()
+        self._media, self._sharing, self._totals = media, Sharing(llm), Totals(limits)
+        self._constraints = Constraints(GrammarTrials(llm, limits).check, limits)
         generate, encode = llm.generate, llm.encode
         llm.generate = lambda prompt, sampling_params, request_id, **options: self._run(
             generate, prompt, sampling_params, request_id, options
@@ -40,46 +41,82 @@ class Generating:
     ) -> Outputs:
         if (call := current_call.get()) is None:
             return send(prompt, params, name, **options)
-        return self._watched(
-            call, lambda **more: send(prompt, params, name, **options | more), prompt, params, name
-        )
+        return self._watched(call, send, prompt, params, name, options)
 
     async def _watched(
-        self, call: Call, send: Callable[..., Outputs], prompt: Any, params: Any, name: str
+        self,
+        call: Call,
+        send: Callable[..., Outputs],
+        prompt: Any,
+        params: Any,
+        name: str,
+        options: dict[str, Any],
     ) -> Outputs:
         n, constraint = getattr(params, "n", 1), getattr(params, "structured_outputs", None)
         if self._media:
-            self._media.release(call)
+            self._media.note_prompt(call, prompt)
+        # For a beam's steps and a sound's timestamps, vLLM asks for tokens and logprobs of its own
+        # accord, and drops them. They would use up a long batch's totals.
+        is_vllms_own = "-beam-" in name or call.request.path.startswith("/v1/audio/")
+        spend = functools.partial(self._totals.spend, call if is_vllms_own else call.job)
         with refusing(), _naming(call, name), _raising_nan():
             tokens = len(prompt.get("prompt_token_ids") or ()) if isinstance(prompt, dict) else 0
-            self._spend(call, "max_job_tokens", tokens * n, "prompt tokens (times n) or more")
-            if (top := getattr(params, "prompt_logprobs", None)) is not None:
-                self._spend(call, "max_job_logprobs", tokens * (1 + abs(top)), "logprobs or more")
-            if constraint:
-                await self._grammars.check(constraint)
-            async with self._sharing.place_for(call.job, n) as place:
+            top = getattr(params, "prompt_logprobs", None)
+            spend(tokens=tokens * n, logprobs=0 if top is None else tokens * (1 + abs(top)))
+            async with (
+                self._constraints.holding(call.job, constraint),
+                self._sharing.place_for(call.job, n) as place,
+            ):
                 call.reached_engine = True
-                outputs = send(priority=place) if self._sharing.is_on else send()
+                if self._sharing.is_on:
+                    options = options | {"priority": place}
+                outputs = counting_logprobs(
+                    lambda asked: send(prompt, asked, name, **options), params, spend
+                )
                 async with contextlib.aclosing(outputs):
                     async for output in outputs:
                         if not call.first_token_at and (times := getattr(output, "metrics", None)):
                             call.first_token_at = times.first_token_ts or None
-                        if output.finished and hasattr(params, "n"):
-                            self._check_end(call, output, params)
+                        if constraint and output.finished:
+                            _check_constraint_was_met(output)
                         yield output
 
-    def _check_end(self, call: Call, output: Any, params: Any) -> None:
-        if params.structured_outputs and any(o.finish_reason == "error" for o in output.outputs):
-            message = "The output's constraint cannot be met: no text fits it from some point on."
-            raise WorkerError(Code.INVALID_REQUEST, message, "Correct the schema or grammar.")
-        if params.logprobs is not None and params.output_kind != RequestOutputKind.DELTA:
-            count = sum(len(one.token_ids) for one in output.outputs) * (1 + abs(params.logprobs))
-            self._spend(call, "max_job_logprobs", count, "logprobs or more")
 
-    def _spend(self, call: Call, limit: str, amount: int, what: str) -> None:
-        spent = self._spent.setdefault(call, Counter())
-        spent[limit] += amount
-        self._limits.check(limit, spent[limit], what)
+def counting_logprobs(
+    send: Callable[[Any], Outputs], params: Any, spend: Callable[..., None]
+) -> Outputs:
+    """Those of a stream are passed on as they come, and so are not counted."""
+    if getattr(params, "logprobs", None) is None or params.output_kind == RequestOutputKind.DELTA:
+        return send(params)
+    return _counted(send, params, spend)
+
+
+async def _counted(
+    send: Callable[[Any], Outputs], params: Any, spend: Callable[..., None]
+) -> Outputs:
+    # Asked for the end alone, vLLM would gather any number of logprobs before we could count them.
+    asked = copy.copy(params)
+    asked.output_kind = RequestOutputKind.CUMULATIVE
+    choices: dict[int, Any] = {}
+    lengths: Counter[int] = Counter()
+    async with contextlib.aclosing(send(asked)) as outputs:
+        async for output in outputs:
+            for choice in output.outputs:
+                new_tokens = len(choice.token_ids) - lengths[choice.index]
+                lengths[choice.index] += new_tokens
+                choices[choice.index] = choice
+                spend(logprobs=new_tokens * (1 + abs(params.logprobs)))
+            if params.output_kind != RequestOutputKind.FINAL_ONLY:
+                yield output
+            elif output.finished:
+                output.outputs = [choices[index] for index in sorted(choices)]
+                yield output
+
+
+def _check_constraint_was_met(output: Any) -> None:
+    if any(choice.finish_reason == "error" for choice in output.outputs):
+        message = "The output's constraint cannot be met: no text fits it from some point on."
+        raise WorkerError(Code.INVALID_REQUEST, message, "Correct the schema or grammar.")
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ import contextvars
 import functools
 import itertools
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -32,19 +33,43 @@ own_lane: contextvars.ContextVar[ThreadPoolExecutor | None] = contextvars.Contex
 )
 
 
+class JobWeights:
+    """A job is as heavy as its unfinished calls together."""
+
+    def __init__(self) -> None:
+        self._totals: weakref.WeakKeyDictionary[object, Counter[str]] = weakref.WeakKeyDictionary()
+        self._counted: weakref.WeakSet[Call] = weakref.WeakSet()
+
+    def is_job_heavy(self, call: Call) -> bool:
+        total = self._totals.setdefault(call.job, Counter())
+        if call not in self._counted:
+            self._counted.add(call)
+            weight = _weight_of(call)
+            total.update(weight)
+            call.task.add_done_callback(lambda _: total.subtract(weight))
+        return _is_heavy(total)
+
+
+def _weight_of(call: Call) -> Counter[str]:
+    return Counter(bytes=len(call.request.body), prompts=call.request.prompts)
+
+
+def _is_heavy(weight: Counter[str]) -> bool:
+    return weight["bytes"] > _LIGHT_BYTES or weight["prompts"] > _LIGHT_PROMPTS
+
+
 def give_heavy_jobs_a_thread(renderer: Any, *, is_one_lane: bool) -> None:
     """One, so that the memory of only one is in use at a time."""
     heavy = ThreadPoolExecutor(renderer.model_config.renderer_num_workers, "heavy-jobs")
-    light = renderer._executor.submit
+    light, weights = renderer._executor.submit, JobWeights()
     inputs: weakref.WeakKeyDictionary[Call, Iterator[int]] = weakref.WeakKeyDictionary()
 
     def submit(work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        request = call.request if (call := current_call.get()) else None
-        is_heavy = request and (
-            len(request.body) > _LIGHT_BYTES or request.prompts > _LIGHT_PROMPTS
-        )
-        lane: Callable[..., Future[Any]] = heavy.submit if is_heavy and not is_one_lane else light
-        if (apart := own_lane.get()) and not is_heavy:
+        call = current_call.get()
+        lane: Callable[..., Future[Any]] = light
+        if call and not is_one_lane and weights.is_job_heavy(call):
+            lane = heavy.submit
+        if (apart := own_lane.get()) and not (call and _is_heavy(_weight_of(call))):
             lane = apart.submit
         if call and call.request.prompts > 1 and renderer.model_config.runner_type == "pooling":
             # Those routes send each input here once, in order.
