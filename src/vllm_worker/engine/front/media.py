@@ -93,7 +93,7 @@ class MediaBudget:
     def note_prompt(self, call: Call, prompt: Any) -> None:
         """By now the call's files are tensors, which it holds until it ends."""
         if use := self._turns.find(call):
-            inputs = prompt.get("encoder_prompt", prompt) if isinstance(prompt, dict) else {}
+            inputs = prompt.get("decoder_prompt", prompt) if isinstance(prompt, dict) else {}
             tensors = inputs.get("mm_kwargs") if isinstance(inputs, dict) else None
             use.prepared(id(tensors), None if tensors is None else _bytes_in(tensors))
 
