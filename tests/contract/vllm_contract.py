@@ -181,6 +181,19 @@ def test_the_media_guard_sits_on_the_connection_that_vllm_fetches_with() -> None
         asyncio.run(global_http_connection.async_get_bytes("http://127.0.0.1:9/cat.png"))
 
 
+def test_a_prompts_tensors_can_be_measured_and_a_beams_steps_told() -> None:
+    from vllm.entrypoints.generate.beam_search import online
+    from vllm.inputs.engine import EncoderDecoderInput, MultiModalInput
+    from vllm.multimodal.inputs import MultiModalKwargsItem
+
+    from vllm_worker.engine.front.media import _bytes_in
+
+    assert "mm_kwargs" in MultiModalInput.__annotations__
+    assert "decoder_prompt" in EncoderDecoderInput.__annotations__
+    assert _bytes_in({"image": [MultiModalKwargsItem.dummy(100), None]}) == 100
+    assert "-beam-" in inspect.getsource(online)
+
+
 def scripted_core(token_ids: list[int]) -> Any:
     """Has the real client's attributes and signatures, and answers each request with the ids."""
     from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason

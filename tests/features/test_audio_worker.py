@@ -4,6 +4,7 @@ import base64
 import functools
 import io
 import threading
+import time
 import wave
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
@@ -12,6 +13,7 @@ import pytest
 import soundfile
 
 from testbed.harness import Endpoint, error_of
+from testbed.heavy_jobs import silence
 from tests.features.support import checked, output_of, printed_by, streamed
 
 pytestmark = pytest.mark.engine
@@ -40,6 +42,7 @@ def clips(tmp_path_factory):
 @pytest.fixture(scope="module")
 def worker(clips):
     variables = {"MAX_MODEL_LEN": None, "ALLOWED_LOCAL_MEDIA_PATH": str(clips)}
+    variables["MAX_JOB_PIXELS"] = "400000"  # less than two clips' tensors
     with Endpoint(MODEL_NAME=WHISPER, **variables) as running:
         yield running.wait_ready()
 
@@ -107,6 +110,18 @@ def test_audio_past_the_limit_of_length_is_refused(worker):
     soundfile.write(silence := io.BytesIO(), [0.0] * 601 * 1000, 1000, format="flac")
     error = error_of(worker.runsync(job(base64.b64encode(silence.getvalue()).decode())))
     assert (error["code"], "600" in error["message"]) == ("limit_exceeded", True)
+
+
+def test_a_batch_of_more_sound_than_a_job_may_hold_is_served_a_few_clips_at_a_time(worker):
+    job_id = worker.run({"batch": [silence(1, variant) for variant in range(6)]})
+    most = 0
+    while not worker.local.queue.jobs[job_id].is_final:
+        load = worker.worker_status()["load"]
+        most = max(most, load["running"] + load["waiting"])
+        time.sleep(0.05)
+    [output] = worker.wait(job_id)["output"]
+    assert (len(output["results"]), output["failed"]) == (6, 0)
+    assert most <= 4
 
 
 def test_the_example_and_check(worker, clips):

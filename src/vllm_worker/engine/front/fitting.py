@@ -38,9 +38,11 @@ def fit_front(app: Any, llm: Any, limits: JobLimits) -> App:
     give_heavy_jobs_a_thread(llm.renderer, is_one_lane=is_one_lane)
     if llm.renderer.tokenizer is not None:
         Chats(llm, app.state)
-    Generating(llm, limits, MediaBudget(limits) if model.is_multimodal_model else None)
+    media = MediaBudget(limits) if model.is_multimodal_model else None
+    Generating(llm, limits, media)
     if responses := getattr(app.state, "openai_serving_responses", None):
         keep_responses(responses, owner_decided=envs.is_set("VLLM_ENABLE_RESPONSES_API_STORE"))
+    front: App = media.in_turns(app, is_pooling=model.runner_type == "pooling") if media else app
     if getattr(app.state, "openai_serving_transcription", None):
-        return taking_audio_as_json(app, model)
-    return app  # type: ignore[no-any-return]
+        return taking_audio_as_json(front, model)
+    return front
