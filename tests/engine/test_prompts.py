@@ -228,6 +228,38 @@ def test_the_sandbox_runs_no_code_reads_no_file_and_outlives_an_endless_template
     sandbox.close()
 
 
+def test_a_chat_that_overruns_a_template_does_not_spoil_it(front, tmp_path):
+    greedy = CHATML + "{% if messages[0].content == 'More' %}{{ 'a' * 10**7 }}{% endif %}"
+    front.use(CHATML, own=adapter(tmp_path, greedy))
+    assert refusal(front, chat("user: More"), model="own").code == "chat_template_unusable"
+    assert front.send(HI, model="own").text == PROMPT
+
+
+def test_a_killed_sandbox_is_not_blamed_on_the_template(monkeypatch):
+    sandbox, victims = Sandbox(), [True, True, True]
+    start = sandbox._running_child
+
+    def start_and_kill():
+        child = start()
+        if victims and victims.pop():
+            child.kill()
+        return child
+
+    monkeypatch.setattr(sandbox, "_running_child", start_and_kill)
+    with pytest.raises(WorkerError) as caught:
+        sandbox.render("a", {})
+    assert caught.value.to_dict()["retryable"]
+    assert (sandbox.render("a", {}), victims) == ("a", [])
+    sandbox.close()
+
+
+def test_one_jobs_variables_decide_nothing_for_the_next(front):
+    front.use(each("{% if m.role != 'system' or not bare %}" + TURN + "{% endif %}", OPENING))
+    messages = chat("system: Be brief.", "user: Hi")
+    front.send(messages, chat_template_kwargs={"bare": True})
+    assert front.send(messages).text == "<|im_start|>system\nBe brief.<|im_end|>\n" + PROMPT
+
+
 def test_tokenizer_json_wins_only_over_a_label_that_changes_text(front, tmp_path):
     from vllm.tokenizers import get_tokenizer
 

@@ -108,6 +108,32 @@ def test_names_that_lack_a_prefix_are_repaired_also_when_vllm_reads_them_again(
         assert_is_from(trained["patterns" if name == "bare" else name], worker.runsync(job(name)))
 
 
+def test_no_list_names_an_adapter_from_the_sources(worker):
+    running = [worker.run(job(name, max_tokens=1000, stream=True)) for name in TRAINED]
+    for each in running:
+        worker.wait_streaming(each)
+    routes = ("/metrics", "/v1/models", "/worker/status", "/load")
+    shown = {route: str(worker.runsync({"route": route})["output"]) for route in routes}
+    shown["a wrong name"] = worker.runsync(job("pattern"))["error"]
+    for each in running:
+        worker.cancel(each)
+    assert 'running_lora_adapters="linear"' in shown["/metrics"]  # the owner's, which are listed
+    assert [route for route, text in shown.items() if "patterns" in text] == []
+
+
+def test_an_adapter_called_text_does_not_answer_other_callers(worker, shelf):
+    def scores(**fields):
+        messages = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
+        body = {"messages": messages, "max_tokens": 1, "temperature": 0, "logprobs": True}
+        [output] = worker.runsync({"openai_input": body | fields})["output"]
+        return pytest.approx(output["choices"][0]["logprobs"]["content"][0]["logprob"], abs=1e-4)
+
+    shutil.copytree(shelf / "ends", shelf / "text")
+    of_the_model = scores().expected
+    assert scores(model="text") != of_the_model
+    assert scores() == of_the_model
+
+
 def with_a_new_last_token(name, tensor):
     """Only the second rank holds that row, so the first finds nothing wrong."""
     if "lm_head.base_layer" in name:

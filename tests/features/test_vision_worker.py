@@ -57,6 +57,33 @@ def test_the_model_sees_the_picture(worker, colour):
     assert colour in reply.choices[0].message.content.lower()
 
 
+def seen(worker, job):
+    return output_of(worker, job)["choices"][0]["message"]["content"].lower()
+
+
+def named(job, **changes):
+    job["messages"][0]["content"][0] |= {"uuid": "photo-1", **changes}
+    return job
+
+
+def test_a_uuid_opens_no_picture_of_another_caller(worker):
+    for colour in ("red", "blue"):
+        output = output_of(worker, named(about_colour(colour)))
+        assert colour in output["choices"][0]["message"]["content"].lower()
+        assert '"uuid" is ignored' in output["warnings"][0]
+    job = named(about_colour("red"), image_url=None)
+    for shape in (job, {"route": "/tokenize", "body": {"messages": job["messages"]}}):
+        error = error_of(worker.runsync(shape))
+        assert (error["code"], '"uuid"' in error["message"]) == ("invalid_request", True)
+
+
+def test_a_refused_job_does_not_spoil_its_picture(worker):
+    job = about_colour("green")
+    for fault in ({"guided_regex": "("}, {"allowed_token_ids": [10**8]}):
+        assert error_of(worker.runsync(job | fault))["code"] == "invalid_request"
+    assert "green" in seen(worker, job)
+
+
 def test_a_native_stream_is_sse_on_request(worker):
     job = about_colour("red")
     *events, done, _ = "".join(streamed(worker, job | {"stream": True})).split("\n\n")

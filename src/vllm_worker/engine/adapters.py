@@ -10,20 +10,18 @@ _POLL_SECONDS = 0.02
 
 
 class EngineAdapters:
-    def __init__(self, llm: Any, models: Any) -> None:
-        self._llm, self._models = llm, models
+    """An adapter's name is all that it takes to use it, so ours are in no list that callers see."""
+
+    def __init__(self, llm: Any, state: Any) -> None:
+        self._llm, self._models = llm, state.openai_serving_models
         self._ours: set[str] = set()
-        listing = models.show_available_models
-
-        async def list_without_ours() -> Any:
-            """One caller has no business learning the names of another's adapters."""
-            found = await listing()
-            found.data = [
-                card for card in found.data if not (card.parent and card.id in self._ours)
-            ]
-            return found
-
-        models.show_available_models = list_without_ours
+        self._hide_from_listing()
+        if llm.vllm_config.lora_config:
+            self._hide_from_metrics()
+            self._keep_versions_apart()
+            for handler in state._state.values():
+                if hasattr(type(handler), "_get_message_types"):
+                    self._apply_only_by_name(handler)
 
     def is_the_owners(self, name: str) -> bool:
         return name in self._models.lora_requests and name not in self._ours
@@ -49,3 +47,42 @@ class EngineAdapters:
                 await self._llm.remove_lora(request.lora_int_id)
             except Exception as error:
                 raise ValueError(str(error)) from None
+
+    def _hide_from_listing(self) -> None:
+        listing = self._models.show_available_models
+
+        async def list_without_ours() -> Any:
+            found = await listing()
+            found.data = [
+                card for card in found.data if not (card.parent and card.id in self._ours)
+            ]
+            return found
+
+        self._models.show_available_models = list_without_ours
+
+    def _hide_from_metrics(self) -> None:
+        update = self._llm.output_processor.update_scheduler_stats
+
+        def update_without_ours(stats: Any) -> None:
+            update(stats)
+            if stats is not None:
+                for counts in (stats.running_lora_adapters, stats.waiting_lora_adapters):
+                    for name in [name for name in counts if not self.is_the_owners(name)]:
+                        del counts[name]
+
+        self._llm.output_processor.update_scheduler_stats = update_without_ours
+
+    def _keep_versions_apart(self) -> None:
+        """vLLM caches what an adapted tower made of a picture by name, and names get reused."""
+        identify = self._llm.input_processor._get_mm_identifier
+
+        def identify_by_version(media_hash: str, adapter: Any) -> str:
+            key: str = identify(media_hash, adapter)
+            return key if key == media_hash else f"{adapter.lora_int_id}:{key}"
+
+        self._llm.input_processor._get_mm_identifier = identify_by_version
+
+    def _apply_only_by_name(self, handler: Any) -> None:
+        """vLLM applies an adapter called "text" or "image" to every chat with such a part."""
+        types_in = handler._get_message_types
+        handler._get_message_types = lambda request: types_in(request) - self._ours

@@ -30,6 +30,7 @@ from vllm_worker.engine import child_faults
 from vllm_worker.engine.adapters import EngineAdapters
 from vllm_worker.engine.faults import explain_start_failure, root_cause
 from vllm_worker.engine.front import nan_watch
+from vllm_worker.engine.front.cookies import keep_cookies_apart
 from vllm_worker.engine.patches.forking import forking_the_engine
 from vllm_worker.engine.patches.inspection import (
     inspecting_models_cheaply,
@@ -183,13 +184,14 @@ class Engine:
         await importlib.import_module(_APP_STATE).init_app_state(self._llm, api.state, args, tasks)
         await self._lifespan.enter_async_context(api.router.lifespan_context(api))
         self.app = importlib.import_module(_FRONT).fit_front(api, self._llm, self._limits)
-        self.adapters = EngineAdapters(self._llm, api.state.openai_serving_models)
+        self.adapters = EngineAdapters(self._llm, api.state)
         for name, path in self._own_adapters.items():
             await self.adapters.load(name, path)
         if self._guards_media:
             from vllm_worker.engine.patches.media_guard import install_media_guard
 
             install_media_guard()
+        keep_cookies_apart()
         phase_done("app")
 
         await nan_watch.check_probe(self._llm, probe)

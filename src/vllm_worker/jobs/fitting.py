@@ -2,6 +2,7 @@
 
 from collections.abc import Container
 
+from vllm_worker.jobs.keys import refuse_transfers, warn_of_ignored_keys
 from vllm_worker.jobs.refusals import invalid
 from vllm_worker.jobs.request import AUDIO, CHAT, Fields, JobContext, Json
 from vllm_worker.jobs.spellings import undo_camel_case, use_own_names
@@ -44,6 +45,8 @@ def fit_to_route(
     for name, value in fields.items():
         if name in known and name not in kept and value is not None:
             fields[name] = as_type(name, value, known[name])
+    refuse_transfers(fields)
+    warn_of_ignored_keys(fields, route, warnings)
 
 
 def check_streamable(body: Json) -> None:

@@ -7,11 +7,14 @@ from vllm import envs
 from vllm_worker.engine.call import App
 from vllm_worker.engine.front.answers import keep_answers
 from vllm_worker.engine.front.audio import taking_audio_as_json
+from vllm_worker.engine.front.cache_hits import hide_cache_hits
 from vllm_worker.engine.front.disclosure import hide_model_folders, own_up_to_bugs
 from vllm_worker.engine.front.generating import Generating
 from vllm_worker.engine.front.media import MediaBudget
+from vllm_worker.engine.front.media_names import ignore_media_names
 from vllm_worker.engine.front.model_cards import add_model_route
 from vllm_worker.engine.front.refusing import handle_our_error
+from vllm_worker.engine.front.request_ids import confine_aborts
 from vllm_worker.engine.front.responses import keep_responses
 from vllm_worker.engine.front.tokenizing import bound_tokenizing, give_heavy_jobs_a_thread
 from vllm_worker.engine.front.validating import stop_at_first_faults
@@ -38,6 +41,11 @@ def fit_front(app: Any, llm: Any, limits: JobLimits) -> App:
     give_heavy_jobs_a_thread(llm.renderer, is_one_lane=is_one_lane)
     if llm.renderer.tokenizer is not None:
         Chats(llm, app.state)
+    confine_aborts(llm)
+    if model.is_multimodal_model:
+        ignore_media_names(llm.renderer)
+    if not app.state.args.enable_prompt_tokens_details:
+        hide_cache_hits(app, llm)
     media = MediaBudget(limits) if model.is_multimodal_model else None
     Generating(llm, limits, media)
     if responses := getattr(app.state, "openai_serving_responses", None):

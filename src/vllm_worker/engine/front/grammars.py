@@ -1,7 +1,8 @@
 """Tries each new constraint in a process that can be killed, before the engine gets it.
 
 In the engine, a grammar that takes hours to compile cannot be stopped, and one that crashes the
-compiler ends every job.
+compiler ends every job. Only a pass is remembered for other jobs: a refusal may be due to a busy
+moment.
 """
 
 import asyncio
@@ -12,12 +13,14 @@ import json
 import os
 import re
 import signal
+import weakref
 from collections import OrderedDict
 from typing import Any, NoReturn
 
 import psutil
 
 from vllm_worker.codes import Code
+from vllm_worker.engine.call import current_call
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.job_limits import JobLimits, exceeded
 
@@ -31,14 +34,18 @@ _SMALL = 2000
 # Without these, a small schema makes a small grammar.
 _MAY_MULTIPLY = re.compile(r'"(\$ref|pattern\w*|format|allOf|(min|max)[A-Z]\w*|multipleOf)"')
 _TOO_SLOW = signal.SIGVTALRM
+_CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
+
+Refusals = dict[bytes, WorkerError]
 
 
 class GrammarTrials:
     def __init__(self, llm: Any, limits: JobLimits) -> None:
         self._llm, self._limits = llm, limits
         self._is_on = llm.vllm_config.structured_outputs_config.backend in ("auto", "xgrammar")
-        self._verdicts: OrderedDict[bytes, WorkerError | None] = OrderedDict()
-        self._running: dict[bytes, asyncio.Event] = {}
+        self._passed: OrderedDict[bytes, None] = OrderedDict()
+        self._refusals: weakref.WeakKeyDictionary[object, Refusals] = weakref.WeakKeyDictionary()
+        self._running: dict[bytes, asyncio.Future[WorkerError | None]] = {}
         self._places = asyncio.Semaphore(_AT_ONCE)
 
     async def check(self, constraint: Any) -> None:
@@ -52,25 +59,38 @@ class GrammarTrials:
         if len(text) < _SMALL and (is_schema or kind.name == "CHOICE"):
             return
         key = hashlib.sha256(f"{kind.name} {text}".encode()).digest()
+        if key in self._passed:
+            self._passed.move_to_end(key)
+            return
+        call = current_call.get()
+        refusals = self._refusals.setdefault(call.job, {}) if call else {}
+        schema = text if kind.name in ("JSON", "STRUCTURAL_TAG") else ""
+        if verdict := refusals.get(key) or await self._shared_trial(key, constraint, schema):
+            refusals[key] = verdict
+            raise WorkerError(verdict.code, verdict.message, verdict.hint, verdict.blame)
+
+    async def _shared_trial(self, key: bytes, constraint: Any, schema: str) -> WorkerError | None:
         while running := self._running.get(key):
-            await running.wait()
-        if key not in self._verdicts:
-            self._running[key] = asyncio.Event()
-            try:
-                if kind.name in ("JSON", "STRUCTURAL_TAG"):
-                    self._limits.check(
-                        "max_schema_properties", _properties(text), "properties in its schema"
-                    )
-                async with self._places:
-                    self._verdicts[key] = await self._trial(constraint) if self._is_on else None
-            finally:
-                self._running.pop(key).set()
-        self._verdicts.move_to_end(key)
-        verdict = self._verdicts[key]
-        if len(self._verdicts) > _REMEMBERED:
-            self._verdicts.popitem(last=False)
-        if verdict:
-            raise WorkerError(verdict.code, verdict.message, verdict.hint)
+            await asyncio.wait([running])
+            if not running.cancelled():
+                return running.result()
+        outcome = self._running[key] = asyncio.get_running_loop().create_future()
+        try:
+            if schema:
+                size = _properties(schema)
+                self._limits.check("max_schema_properties", size, "properties in its schema")
+            async with self._places:
+                verdict = await self._trial(constraint) if self._is_on else None
+                if verdict and verdict.blame is Blame.HOST:
+                    verdict = await self._trial(constraint)
+            outcome.set_result(verdict)
+        finally:
+            self._running.pop(key).cancel()  # if this job has left, a waiting one takes over
+        if verdict is None:
+            self._passed[key] = None
+            if len(self._passed) > _REMEMBERED:
+                self._passed.popitem(last=False)
+        return verdict
 
     @functools.cached_property
     def _backend(self) -> Any:
@@ -86,8 +106,7 @@ class GrammarTrials:
         try:
             pid = os.fork()
         except OSError as error:
-            message = f"The constraint could not be checked: {error.strerror}."
-            raise WorkerError(Code.HOST_FAULT, message, "Send the job again.", Blame.HOST) from None
+            return _unchecked(str(error.strerror))
         if pid == 0:
             _compile_and_exit(backend, constraint)
         child, most = psutil.Process(pid), self._limits.max_grammar_seconds
@@ -127,7 +146,14 @@ def _verdict(ended: Any) -> WorkerError | None:
         return None
     if ended.si_status == _TOO_SLOW:
         return _too_complex(f"takes over {_VALIDATION_SECONDS} s to read")
+    if ended.si_status not in _CRASHES:
+        return _unchecked("its trial was killed")
     return WorkerError(Code.INVALID_REQUEST, "The constraint crashes its compiler.", "Simplify it.")
+
+
+def _unchecked(cause: str) -> WorkerError:
+    message = f"The constraint could not be checked: {cause}."
+    return WorkerError(Code.HOST_FAULT, message, "Send the job again.", Blame.HOST)
 
 
 def _too_complex(what: str) -> WorkerError:

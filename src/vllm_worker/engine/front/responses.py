@@ -1,5 +1,6 @@
 """Keeps the latest responses for `previous_response_id`. vLLM's own store never forgets."""
 
+import secrets
 from collections import OrderedDict
 from collections.abc import Iterator, MutableMapping
 from http import HTTPStatus
@@ -75,4 +76,11 @@ def keep_responses(handler: Any, *, owner_decided: bool) -> None:
             message, "invalid_request_error", HTTPStatus.NOT_FOUND, "response_id"
         )
 
-    handler._make_not_found_error = not_found
+    create = handler.create_responses
+
+    async def create_under_our_id(request: Any, *args: Any, **options: Any) -> Any:
+        # Whoever has the id can read the conversation, so no caller may choose or guess it.
+        request.request_id = f"resp_{secrets.token_hex(24)}"
+        return await create(request, *args, **options)
+
+    handler._make_not_found_error, handler.create_responses = not_found, create_under_our_id

@@ -92,7 +92,6 @@ class AdapterTemplate:
         self.name, self._files, self._sandbox = name, files, sandbox
         self._tokens = {**tokens, **files.special_tokens}
         self.takes_parts = False  # a message's content as a list, and not as one text
-        self.fault: WorkerError | None = None
 
     def source(self, has_tools: bool) -> str:
         templates = self._files.templates
@@ -106,18 +105,13 @@ class AdapterTemplate:
         return "{# " + takes + " #}{{ " + RENDER + "(" + given + ") }}"
 
     def render(self, variables: Mapping[str, Any]) -> str:
-        if self.fault:
-            raise self.fault
         usual = {"tools": None, "documents": None, **self._tokens}
         try:
             return self._sandbox.render(
                 self.source(bool(variables.get("tools"))), usual | dict(variables)
             )
         except Overrun as overrun:
-            error = _unusable(self.name, str(overrun))
-            if overrun.given_bytes < _SMALL_CHAT_BYTES:  # so the chat is not to blame
-                self.fault = error
-            raise error from None
+            raise _unusable(self.name, str(overrun)) from None
 
     def try_out(self, vocabulary: Vocabulary, *, is_multimodal: bool) -> None:
         as_text, as_parts = self._trial(QUESTION), self._trial([{"type": "text", "text": QUESTION}])

@@ -1,6 +1,6 @@
 """Renders chat templates as transformers does, within limits. It is run as a program of its own.
 
-Each line that it reads is a template and its variables, and each that it writes is the outcome.
+It reads lines of a template, its variables and a time limit, and writes a line for each outcome.
 """
 
 import functools
@@ -44,7 +44,7 @@ def _to_json(
     )
 
 
-def serve(seconds: float) -> None:
+def serve() -> None:
     resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
@@ -54,9 +54,9 @@ def serve(seconds: float) -> None:
     environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
     compiled = functools.lru_cache(64)(environment.from_string)
     for line in sys.stdin.buffer:
+        template, variables, seconds = json.loads(line)
         # The signal ends this process even inside one long call, and counts no time spent waiting.
         signal.setitimer(signal.ITIMER_PROF, seconds)
-        template, variables = json.loads(line)
         try:
             program = compiled(template)
             outcome = {"text": "" if variables is None else program.render(variables)}
@@ -66,8 +66,9 @@ def serve(seconds: float) -> None:
             outcome = {"error": str(error)[:500] or type(error).__name__}
         if len(outcome.get("text", "")) > 4 * len(line) + _SPARE_CHARACTERS:
             return
+        signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(outcome), flush=True)
 
 
 if __name__ == "__main__":
-    serve(float(sys.argv[1]))
+    serve()

@@ -93,7 +93,9 @@ class Template:
         chat = messages.with_known_roles(chat, self._source, writes_any_role)
         # What writes its prompts in code may take the tools by another way.
         needs_tools = needs_tools and self._has_tools and bool(self._text)
-        shape = hash((messages.shape_of(chat), needs_tools))
+        # A job's variables can change what is written, so what one job showed holds for no others.
+        variables = {k: v for k, v in params.chat_template_kwargs.items() if k != "tools"}
+        shape = hash((messages.shape_of(chat), needs_tools, repr(variables)))
         moves = self._moves_instructions.get(shape)
         if moves is None:
             if not may_try:

@@ -8,13 +8,14 @@ from typing import Any
 from vllm.renderers.hf import HfRenderer
 from vllm.renderers.params import ChatParams
 
+from vllm_worker.engine.call import current_call
 from vllm_worker.engine.prompts.adapter_template import AdapterTemplate, load_adapter_template
 from vllm_worker.engine.prompts.form import Vocabulary, sample_tool
 from vllm_worker.engine.prompts.messages import TOOL_NAME
 from vllm_worker.engine.prompts.sandbox import Sandbox
 from vllm_worker.engine.prompts.template import NotYetKnown, Template
 from vllm_worker.engine.prompts.tokenizer_checks import vocabulary_of
-from vllm_worker.errors import WorkerError
+from vllm_worker.errors import Blame, WorkerError
 
 _MOST_KEPT = 256
 
@@ -52,7 +53,9 @@ class Templates:
         usual = ChatParams(given, self._online.chat_template_content_format, variables)
         vocabulary = self.vocabulary if self._has_template and self._generates else None
         template = Template(self._renderer, usual, vocabulary, own)
-        self._keep(self._known, key, template)
+        call = current_call.get()
+        if not (call and call.error):  # or a trial failed, and what was learnt is not whole
+            self._keep(self._known, key, template)
         return template
 
     def may_be_an_adapters(self, adapter: Any) -> bool:
@@ -87,6 +90,8 @@ class Templates:
                 is_multimodal=self._llm.model_config.is_multimodal_model,
             )
         except WorkerError as error:
+            if error.blame is Blame.HOST:
+                raise
             return error
 
     def _keep(self, kept: dict[object, Any], key: object, value: object) -> None:
