@@ -2,7 +2,7 @@
 
 Mixed jobs, a tenth cancelled and a tenth bad or heavy, run through kills, pauses and outages.
 Exits with 1 unless every job ends in one final state, every COMPLETED job holds the text that its
-prompt gives when run alone, and memory stays flat.
+prompt gives when run alone, no caller's mark shows to another or in the log, and memory stays flat.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from typing import Any
 
 import psutil
 
+from benchmarks.callers import MarkedJob, marked_job, marks_in, next_turn
 from testbed.harness import START_TIMEOUT, Endpoint, error_of, native_text
 from testbed.heavy_jobs import as_text, history, schema, words
 from testbed.real_models import small_model
@@ -106,6 +107,8 @@ class Trial:
     cancel_after: float | None = None
     is_raw: bool = False
     must_be_served: bool = False
+    marked: MarkedJob | None = None
+    next_turn: Any = None  # its reply
     job_id: str = ""
     streamed: tuple[Any, ...] = ()
     first_final_state: str = ""
@@ -121,6 +124,10 @@ def plan(count: int, seed: int) -> list[Trial]:
             continue
         if index % 10 == 0:
             trials.append(Trial(seeded.choice(BAD_JOBS)))
+            continue
+        if index % 10 in (2, 3):
+            marked = marked_job(seeded)
+            trials.append(Trial(marked.job_input, must_be_served=marked.is_served, marked=marked))
             continue
         shape = seeded.choice(SHAPES)
         question = Question(seeded.choice(SUBJECTS), chat="chat" in shape)
@@ -179,7 +186,10 @@ class Soak:
             time.sleep(trial.cancel_after)
             self.endpoint.cancel(trial.job_id)
         trial.streamed = tuple(self.endpoint.stream(trial.job_id, START_TIMEOUT))
-        trial.first_final_state = self.endpoint.status(trial.job_id)["status"]
+        reply = self.endpoint.status(trial.job_id)
+        trial.first_final_state = reply["status"]
+        if trial.marked and (job := next_turn(trial.marked, reply)):
+            trial.next_turn = endpoint.wait(endpoint.run(job), START_TIMEOUT)
 
     def _inflict(self, fault: str, seconds: float) -> None:
         if fault == "pause":
@@ -217,6 +227,12 @@ class Soak:
         outcome = str(job.status)
         if outcome != trial.first_final_state or job.results_received > 1:
             return outcome, "ended more than once"
+        own = {trial.marked.mark} if trial.marked else set()
+        seen = marks_in([reply, trial.streamed, trial.next_turn])
+        if seen - own:
+            return outcome, f"shows the marks {sorted(seen - own)} of other callers"
+        if outcome == "COMPLETED" and trial.marked and trial.marked.shows_mark and not seen:
+            return outcome, "lacks its own mark"
         if outcome == "FAILED":
             if not reply["error"].startswith("{"):
                 return outcome, reply["error"]
@@ -258,12 +274,13 @@ def soak(count: int, seed: int, model: str) -> dict[str, Any]:
         run.run(trials)
         seconds = round(time.monotonic() - started)
         verdicts = [run.judge(trial) for trial in trials]
-        memory = run.memory_figures()
+        memory, log = run.memory_figures(), endpoint.log
     problems = [
         f"{json.dumps(trial.job_input)[:200]}: {outcome}: {problem}"
         for trial, (outcome, problem) in zip(trials, verdicts, strict=True)
         if problem
     ]
+    problems += [f"the log has {line[:300]!r}" for line in log.splitlines() if marks_in(line)][:20]
     for name, (early, late) in memory.items():
         if late > early * (1 + MEMORY_GROWTH_LIMIT):
             problems.append(f"the {name}'s memory grew from {early} to {late} MB")
@@ -275,6 +292,7 @@ def soak(count: int, seed: int, model: str) -> dict[str, Any]:
         "seed": seed,
         "seconds": seconds,
         "outcomes": dict(Counter(outcome for outcome, _ in verdicts).most_common()),
+        "marked_jobs": sum(trial.marked is not None for trial in trials),
         "handed_out_again": endpoint.local.queue.totals["retried"],
         "worker_exits": exits,
         "rss_mb_early_and_late": memory,
