@@ -229,9 +229,11 @@ def test_the_sandbox_runs_no_code_reads_no_file_and_outlives_an_endless_template
 
 
 def test_a_chat_that_overruns_a_template_does_not_spoil_it(front, tmp_path):
-    greedy = CHATML + "{% if messages[0].content == 'More' %}{{ 'a' * 10**7 }}{% endif %}"
+    greedy = CHATML + "{% if messages[0].content == 'More' %}{{ messages[0].content * 10**6 }}"
+    greedy += "{% endif %}"
     front.use(CHATML, own=adapter(tmp_path, greedy))
-    assert refusal(front, chat("user: More"), model="own").code == "chat_template_unusable"
+    with pytest.raises(Exception, match="too much time or memory"):
+        front.send(chat("user: More"), model="own")
     assert front.send(HI, model="own").text == PROMPT
 
 
@@ -254,10 +256,10 @@ def test_a_killed_sandbox_is_not_blamed_on_the_template(monkeypatch):
 
 
 def test_one_jobs_variables_decide_nothing_for_the_next(front):
-    front.use(each("{% if m.role != 'system' or not bare %}" + TURN + "{% endif %}", OPENING))
+    front.use(each("{% if m.role != 'system' or full %}" + TURN + "{% endif %}", OPENING))
     messages = chat("system: Be brief.", "user: Hi")
-    front.send(messages, chat_template_kwargs={"bare": True})
-    assert front.send(messages).text == "<|im_start|>system\nBe brief.<|im_end|>\n" + PROMPT
+    assert "Be brief." in front.send(messages, chat_template_kwargs={"full": True}).text
+    assert "would never see it" in refusal(front, messages).message
 
 
 def test_tokenizer_json_wins_only_over_a_label_that_changes_text(front, tmp_path):
