@@ -20,7 +20,7 @@ from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).resolve().parents[1]
 NEWEST = "newest"
-_TESTS = ("tests/contract/vllm_contract.py", "tests/settings")
+_TESTS = ("tests/contract/vllm_contract.py", "tests/engine/test_shared_state.py", "tests/settings")
 
 
 def locked_versions() -> dict[str, str]:

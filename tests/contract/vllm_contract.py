@@ -148,6 +148,24 @@ def test_every_chat_and_prompt_still_passes_our_checks() -> None:
     assert "self.add_request(" in inspect.getsource(AsyncLLM.generate)
 
 
+def test_the_guards_of_shared_state_sit_where_vllm_passes() -> None:
+    import vllm
+
+    needed = {
+        "multimodal/cache/factories.py": ["= _get_cache_type(", '== "processor_only"'],
+        "renderers/base.py": ['get("multi_modal_uuids")', "self.process_for_engine_async("],
+        "entrypoints/serve/engine/serving.py": ["self._get_message_types(request)"],
+        "entrypoints/openai/responses/api_router.py": ["handler.create_responses("],
+        "entrypoints/openai/responses/protocol.py": ["id=request.request_id"],
+        "v1/engine/input_processor.py": ["self._get_mm_identifier("],
+        "v1/engine/async_llm.py": [".assign_request_id(request)", ".update_scheduler_stats("],
+        "connections.py": ["self.get_sync_client()", "self.get_async_client()"],
+    }
+    for path, pieces in needed.items():
+        text = (Path(vllm.__file__).parent / path).read_text()
+        assert [piece for piece in pieces if piece not in text] == [], path
+
+
 def test_a_reasoning_parser_leaves_a_plain_answer_in_content(tmp_path: Path) -> None:
     from vllm.tokenizers import get_tokenizer
 
