@@ -18,7 +18,7 @@ from vllm_worker.engine.front import grammars
 from vllm_worker.engine.front.request_ids import confine_aborts
 from vllm_worker.errors import WorkerError
 from vllm_worker.job_limits import JobLimits
-from vllm_worker.jobs import parse_http
+from vllm_worker.jobs import parse_http, parse_job
 
 
 def new_call(path="/v1/audio/transcriptions"):
@@ -42,6 +42,8 @@ def test_transfer_parameters_are_refused_in_every_shape(name):
         assert {refusal(job).code for job in jobs} == {"unsupported_field"}
         with pytest.raises(WorkerError, match=name):
             parse_http("POST", CHAT, "", json.dumps(body).encode(), context())
+    routed = parse_job({"prompt": "a", **given}, context(allows_transfers=True))
+    assert json.loads(routed.body)[name] == given[name]
     assert body_of({"prompt": "a", name: None, "vllm_xargs": {"a": 1}})["vllm_xargs"] == {"a": 1}
 
 

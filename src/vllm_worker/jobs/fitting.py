@@ -45,7 +45,8 @@ def fit_to_route(
     for name, value in fields.items():
         if name in known and name not in kept and value is not None:
             fields[name] = as_type(name, value, known[name])
-    refuse_transfers(fields)
+    if not context.allows_transfers:
+        refuse_transfers(fields)
     warn_of_ignored_keys(fields, route, warnings)
 
 

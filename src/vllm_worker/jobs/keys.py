@@ -20,7 +20,8 @@ def refuse_transfers(fields: Json) -> None:
             raise refuse(
                 Code.UNSUPPORTED_FIELD,
                 f'"{name}" reaches the caches of other requests, so it is not open to callers.',
-                "Leave it out.",
+                "Leave it out. Behind a router of their own, the owner can set "
+                "ALLOW_TRANSFER_PARAMS=true.",
             )
 
 

@@ -43,6 +43,7 @@ class JobContext:
     context_length: int | None = None
     no_tools_because: tuple[str, str] | None = None  # a message and a hint
     allows_background: bool = False
+    allows_transfers: bool = False
     limits: JobLimits = field(default_factory=JobLimits)
 
 

@@ -127,6 +127,14 @@ class Settings(BaseModel):
             "Let image, audio and video URLs point at private and loopback addresses.",
         ),
     ] = False
+    allow_transfer_params: Annotated[
+        bool,
+        Variable(
+            "ALLOW_TRANSFER_PARAMS",
+            _SWITCH,
+            "Accept `kv_transfer_params` and `ec_transfer_params`, if only your own router calls.",
+        ),
+    ] = False
 
     startup_timeout: Annotated[
         float, Variable("VLLM_STARTUP_TIMEOUT", _SECONDS, "Seconds that start-up may take.")

@@ -67,6 +67,7 @@ def assemble_worker(
         has_chat_template=files.models.has_chat_template,
         context_length=engine.context_length,
         limits=settings.limits,
+        allows_transfers=settings.allow_transfer_params,
         no_tools_because=parsers.no_tools_because,
         allows_background=is_switched_on(settings.variables, "VLLM_ENABLE_RESPONSES_API_STORE"),
     )
