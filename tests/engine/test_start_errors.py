@@ -137,3 +137,10 @@ def test_a_refused_adapter_is_named_with_its_own_fix():
     error = explain_start_failure(Cause.of(ValueError(f"Call to add_lora failed: {refusal}")))
     assert (error.code, error.hint) == ("adapter_unusable", "Train it again.")
     assert error.message == "The adapter red cannot be used: it holds NaN."
+
+
+def test_a_masked_word_does_not_change_the_verdict(monkeypatch):
+    monkeypatch.setenv("DEPLOY_STAGE", "initialization")
+    error = explain_start_failure(Cause.of(RuntimeError("CUDA driver initialization failed")))
+    assert (error.code, error.blame) == ("gpu_unavailable", HOST)
+    assert "initialization" not in error.message

@@ -35,7 +35,7 @@ def test_weights_that_cannot_fit_are_told_to_the_job_before_any_download(stage):
         variables = {"MODEL_NAME": REPO, "HF_ENDPOINT": hub.url, "LOAD_FORMAT": None}
         with stage.endpoint(Gpus(89, 8), **variables) as endpoint:
             first, second = endpoint.run(JOB), endpoint.run(JOB)
-            assert endpoint.wait_exit() == 1
+            assert endpoint.wait_exit(START_SECONDS) == 1
             error = error_of(endpoint.status(first))
             assert endpoint.status(second)["status"] == "IN_QUEUE"
             assert "importing vLLM" not in endpoint.log
@@ -58,12 +58,15 @@ def test_gpus_are_counted_as_cuda_would_without_opening_it(stage, visible, count
     ("model", "gpus", "variables", "code", "words"),
     [
         pytest.param(
-            *("llama", ADA, {"NULL_GPU_FAULT": "initialization"}),
+            *("llama", ADA, {"NULL_GPU_FAULT": "failed-init"}),
             *("gpu_unavailable", "driver initialization failed"),
             marks=pytest.mark.core,
         ),
         ("llama", ADA, {"NULL_GPU_DRIVER": "12080"}, "gpu_unavailable", "too old"),
-        ("llama", ADA, {"NULL_GPU_FAULT": "toolchain"}, "gpu_unavailable", "unsupported toolchain"),
+        (
+            *("llama", ADA, {"NULL_GPU_FAULT": "old-compiler"}),
+            *("gpu_unavailable", "unsupported toolchain"),
+        ),
         (
             *("llama", ADA, {"NULL_GPU_FAULT": "neighbour", "GPU_MEMORY_UTILIZATION": "0.5"}),
             *("out_of_memory", "Error in memory profiling"),

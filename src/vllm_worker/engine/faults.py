@@ -95,11 +95,13 @@ def explain_start_failure(cause: Cause | None) -> WorkerError:
             "The usual cause is the container's memory limit: use a host with more RAM.",
             Blame.HOST,
         )
-    text = abridge(mask_secrets(" ".join(str(cause).split())), 2000)
+    # The verdict goes by `said`: a variable's value that is masked may be one of its words.
+    whole = " ".join(str(cause).split())
+    said, text = abridge(whole, 2000), abridge(mask_secrets(whole), 2000)
     if refusal := Refusal.within(text):
         message = text[text.index("The adapter ") : text.rindex(" Fix: ")]
         return WorkerError(Code.ADAPTER_UNUSABLE, message, refusal.fix, Blame.DEPLOYMENT)
-    if fits := _FITTING_LENGTH.search(text):
+    if fits := _FITTING_LENGTH.search(said):
         return WorkerError(
             Code.MAX_MODEL_LEN_TOO_LARGE,
             f"MAX_MODEL_LEN is more than this model and memory allow. {text}",
@@ -107,13 +109,13 @@ def explain_start_failure(cause: Cause | None) -> WorkerError:
             Blame.DEPLOYMENT,
         )
     message = f"vLLM could not start. {text}"
-    if known := _explain_memory(message) or _explain_package(message):
+    if known := _explain_memory(said, message) or _explain_package(said, message):
         return known
     for pattern, code, hint, blame in _KNOWN:
-        if re.search(pattern, text, re.IGNORECASE):
+        if re.search(pattern, said, re.IGNORECASE):
             return WorkerError(code, message, hint, blame)
     if _HOST_TYPES.intersection(cause.types) and (
-        "OSError" not in cause.types or _SYSTEM_ERROR.search(text)
+        "OSError" not in cause.types or _SYSTEM_ERROR.search(said)
     ):
         hint = "Check this host's disk, network and GPU; another host may start."
         return WorkerError(Code.HOST_FAULT, message, hint, Blame.HOST)
@@ -121,24 +123,24 @@ def explain_start_failure(cause: Cause | None) -> WorkerError:
     return WorkerError(Code.ENGINE_START_FAILED, message, hint, Blame.DEPLOYMENT)
 
 
-def _explain_memory(message: str) -> WorkerError | None:
-    if blocks := _RECURRENT_BLOCKS.search(message):
+def _explain_memory(said: str, message: str) -> WorkerError | None:
+    if blocks := _RECURRENT_BLOCKS.search(said):
         hint = f"Set MAX_NUM_SEQS={blocks[1]} or less, or unset it for a value that fits."
         error = TooManySequences(Code.OUT_OF_MEMORY, message, hint, Blame.HOST)
         error.most = int(blocks[1])
         return error
-    if _GPU_IN_USE.search(message):
+    if _GPU_IN_USE.search(said):
         hint = "Another process uses this GPU. If it is meant to, lower GPU_MEMORY_UTILIZATION."
         return GpuInUse(Code.OUT_OF_MEMORY, message, hint, Blame.HOST)
     return None
 
 
-def _explain_package(message: str) -> WorkerError | None:
-    if (method := _UNKNOWN_METHOD.search(message)) and method[1] in QUANTIZATION_PLUGINS:
+def _explain_package(said: str, message: str) -> WorkerError | None:
+    if (method := _UNKNOWN_METHOD.search(said)) and method[1] in QUANTIZATION_PLUGINS:
         return package_missing(message, QUANTIZATION_PLUGINS[method[1]])
-    if "ImportError: " in message and (named := _TO_INSTALL.search(message)):
+    if "ImportError: " in said and (named := _TO_INSTALL.search(said)):
         return package_missing(message, named[1])
-    if module := _UNKNOWN_MODULE.search(message):
+    if module := _UNKNOWN_MODULE.search(said):
         # Only its module is known, and a package of that name may be a stranger's.
         hint = f"Install the package that provides {module[1]} where the worker runs."
         return WorkerError(Code.PACKAGE_MISSING, message, hint, Blame.DEPLOYMENT)

@@ -65,7 +65,7 @@ CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *activ
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
   *module = new_handle();
-  return has_fault("toolchain") ? CUDA_ERROR_UNSUPPORTED_PTX_VERSION : CUDA_SUCCESS;
+  return has_fault("old-compiler") ? CUDA_ERROR_UNSUPPORTED_PTX_VERSION : CUDA_SUCCESS;
 }
 
 CUresult cuModuleLoad(CUmodule *module, const char *path) { return cuModuleLoadData(module, path); }

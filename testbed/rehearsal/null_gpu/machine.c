@@ -73,7 +73,7 @@ static void log_first_call(const char *caller) {
 CUresult open_cuda(const char *caller) {
   if (!opened_by) opened_by = getpid();
   log_first_call(caller);
-  return cuda_is_open() && !has_fault("initialization") ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
+  return cuda_is_open() && !has_fault("failed-init") ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
 }
 
 bool cuda_is_open(void) { return opened_by == getpid(); }
