@@ -76,11 +76,11 @@ def keep_responses(handler: Any, *, owner_decided: bool) -> None:
             message, "invalid_request_error", HTTPStatus.NOT_FOUND, "response_id"
         )
 
-    create = handler.create_responses
+    class UnderOurIds(type(handler)):  # type: ignore[misc]
+        async def create_responses(self, request: Any, *args: Any, **options: Any) -> Any:
+            # Whoever has the id can read the conversation, so no caller may choose or guess it.
+            request.request_id = f"resp_{secrets.token_hex(24)}"
+            return await super().create_responses(request, *args, **options)
 
-    async def create_under_our_id(request: Any, *args: Any, **options: Any) -> Any:
-        # Whoever has the id can read the conversation, so no caller may choose or guess it.
-        request.request_id = f"resp_{secrets.token_hex(24)}"
-        return await create(request, *args, **options)
-
-    handler._make_not_found_error, handler.create_responses = not_found, create_under_our_id
+    # A class, since requests with tools go to a copy of the handler, which must serve them itself.
+    handler.__class__, handler._make_not_found_error = UnderOurIds, not_found
