@@ -39,7 +39,7 @@ async def serving(**variables):
 async def half_a_body(address, megabytes=0, length=30_000_000):
     reader, writer = await asyncio.open_connection(*address)
     writer.write(
-        b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n{" % length
+        b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n{" % length
     )
     for _ in range(megabytes):
         writer.write(b" " * 10**6)
