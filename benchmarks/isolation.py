@@ -60,13 +60,16 @@ class MemoryWatch(threading.Thread):
                 with self._lock:
                     self.peak = max(self.peak, self.now())
                 time.sleep(0.02)
+            print(f"The worker was killed at {CAP_MB} MB.", file=sys.stderr)
             self._worker.kill()
 
 
 def seconds_of(endpoint: Endpoint, job: object) -> float:
-    reply = endpoint.runsync(job, 600)
+    job_id = endpoint.run(job)
+    record = endpoint.local.queue.jobs[job_id]
+    wait_for(lambda: record.is_final or endpoint.worker.exit_code is not None, 600)
+    reply = endpoint.status(job_id)
     assert reply["status"] == "COMPLETED", reply
-    record = endpoint.local.queue.jobs[reply["id"]]
     return record.ended_at - record.queued_at
 
 

@@ -53,6 +53,7 @@ class FlagName(StrEnum):
     MAX_NUM_BATCHED_TOKENS = auto()
     MAX_NUM_SEQS = auto()
     MM_ENCODER_ONLY = auto()
+    MM_PROCESSOR_CACHE_GB = auto()
     MM_PROCESSOR_DEVICE = auto()
     MODEL = auto()
     MODEL_CLASS_OVERRIDES = auto()

@@ -1,6 +1,12 @@
 import pytest
 
-from vllm_worker.engine.defaults import cpu_dtype, graphs_for, sequences_for, with_defaults
+from vllm_worker.engine.defaults import (
+    cpu_dtype,
+    graphs_for,
+    media_cache_for,
+    sequences_for,
+    with_defaults,
+)
 
 
 def test_a_gpu_keeps_vllms_defaults_but_fits_the_context():
@@ -54,3 +60,8 @@ def test_graphs_cover_every_decoding_batch_and_leave_the_owners_choice_alone():
     assert sizes == [1, 2, 4, 8, 16, 24, 32, 40, 48, 56, 64, 128]
     assert graphs_for({"max_num_seqs": 64}, {"speculative_config": {}}) == {}
     assert graphs_for({"max_num_seqs": 64, "enforce_eager": True}, {}) == {}
+
+
+@pytest.mark.parametrize(("gigabytes", "cache"), [(5, 0.31), (32, 2), (64, None), (500, None)])
+def test_the_media_cache_takes_a_small_share_of_the_containers_memory(gigabytes, cache):
+    assert media_cache_for(gigabytes * 2**30).get("mm_processor_cache_gb") == cache

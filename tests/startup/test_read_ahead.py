@@ -1,3 +1,4 @@
+from vllm_worker import host_memory
 from vllm_worker.startup import read_ahead as module
 from vllm_worker.startup.read_ahead import read_ahead, spare_memory
 
@@ -19,6 +20,7 @@ def test_a_file_that_cannot_be_read_is_left_to_the_engine(tmp_path):
 def test_the_containers_limit_bounds_the_budget(tmp_path, monkeypatch):
     (tmp_path / "unlimited").write_text("max\n")
     (tmp_path / "limited").write_text("1000\n")
-    monkeypatch.setattr(module, "_CGROUP_LIMITS", [tmp_path / "unlimited", tmp_path / "limited"])
+    limits = [tmp_path / "unlimited", tmp_path / "limited"]
+    monkeypatch.setattr(host_memory, "_CGROUP_LIMITS", limits)
     monkeypatch.setattr(module, "_RESERVED_BYTES", 100)
     assert spare_memory() == 900

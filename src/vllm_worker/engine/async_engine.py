@@ -143,6 +143,8 @@ class Engine:
             cli_args.propagate_flash_late_interaction(args, engine_args)
             config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
         check_tokenizer_of(config.model_config)
+        if on_cpu():
+            _encode_few_media_a_step(config)
         phase_done("configure")
 
         loop = asyncio.get_running_loop()
@@ -253,6 +255,16 @@ class Engine:
     def last_words(self) -> str:
         causes = child_faults.causes()
         return mask_secrets(str(causes[0]))[:1000] if causes else "its process was killed."
+
+
+def _encode_few_media_a_step(config: Any) -> None:
+    """vLLM would encode dozens of pictures in a step, and reserves memory for that only on a GPU.
+
+    It raises this budget to what the largest single item needs.
+    """
+    # A model with cross-attention sizes its cache by the same number.
+    if not config.model_config.is_encoder_decoder:
+        config.scheduler_config.max_num_encoder_input_tokens = 1
 
 
 def _in_lasting_thread(work: Callable[[], Any]) -> "asyncio.Future[Any]":

@@ -17,6 +17,8 @@ FIT_CONTEXT = -1
 _LEAST_SPARE_SEQUENCES, _MOST_SPARE_SEQUENCES = 32, 64
 _MOST_SEQUENCES = 1024  # vLLM's own default on the largest GPUs
 _MOST_EVENLY_SPACED = 256  # up to here, vLLM captures a graph for every eighth size
+_MEDIA_CACHE_GB = 4  # vLLM's own default, whatever memory there is
+_MEDIA_CACHE_SHARE = 1 / 16
 _SHAPE_GRAPHS = {
     FlagName.MAX_NUM_SEQS,
     FlagName.MAX_NUM_BATCHED_TOKENS,
@@ -49,6 +51,12 @@ def with_defaults(
             logger.warning("BLOCK_SIZE is not used: a CPU needs a multiple of 32")
             flags = {name: value for name, value in flags.items() if name != FlagName.BLOCK_SIZE}
     return {**defaults, **flags}
+
+
+def media_cache_for(memory_bytes: int) -> dict[str, float]:
+    """A long batch of pictures fills vLLM's cache of processed media, so that must fit."""
+    gigabytes = round(memory_bytes * _MEDIA_CACHE_SHARE / 2**30, 2)
+    return {FlagName.MM_PROCESSOR_CACHE_GB: gigabytes} if gigabytes < _MEDIA_CACHE_GB else {}
 
 
 def sequences_for(jobs: int, flags: Mapping[str, Any]) -> dict[str, int]:

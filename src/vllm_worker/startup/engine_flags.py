@@ -4,8 +4,9 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from vllm_worker.engine.defaults import cpu_dtype, sequences_for, with_defaults
+from vllm_worker.engine.defaults import cpu_dtype, media_cache_for, sequences_for, with_defaults
 from vllm_worker.flag_names import FlagName
+from vllm_worker.host_memory import memory_limit
 from vllm_worker.settings import Settings
 from vllm_worker.sizing import tensor_parallel_size
 from vllm_worker.startup.model_files import Models
@@ -17,7 +18,7 @@ def engine_flags(settings: Settings, models: Models, jobs: int | None) -> dict[s
     """Needs vLLM imported. `jobs` is how many run at once, if anything bounds that."""
     from vllm_worker.engine.async_engine import gpu_count, on_cpu
 
-    merged = {**settings.flags, **models.flags}
+    merged = {**media_cache_for(memory_limit()), **settings.flags, **models.flags}
     flags = with_defaults(
         {name: value for name, value in merged.items() if value is not None},
         on_cpu=on_cpu(),

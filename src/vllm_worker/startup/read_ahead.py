@@ -3,7 +3,6 @@
 vLLM maps weight files and touches them piecemeal, which a network volume serves slowly.
 """
 
-import contextlib
 import logging
 import time
 from collections.abc import Sequence
@@ -12,6 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from vllm_worker.host_memory import memory_limit
+
 logger = logging.getLogger(__name__)
 
 _BLOCK_BYTES = 16 * 2**20
@@ -19,15 +20,10 @@ _STRETCH_BYTES = 16 * _BLOCK_BYTES
 _READERS = 4
 # Left for vLLM itself. Reading past the limit would only evict what was read first.
 _RESERVED_BYTES = 4 * 2**30
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def spare_memory() -> int:
-    limits = [psutil.virtual_memory().available]
-    for path in _CGROUP_LIMITS:
-        with contextlib.suppress(OSError, ValueError):  # absent, or "max"
-            limits.append(int(Path(path).read_text()))
-    return int(min(limits)) - _RESERVED_BYTES
+    return min(int(psutil.virtual_memory().available), memory_limit()) - _RESERVED_BYTES
 
 
 def read_ahead(files: Sequence[Path], budget: int) -> int:
