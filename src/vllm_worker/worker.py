@@ -13,6 +13,7 @@ from vllm_worker.codes import Code
 from vllm_worker.engine import health
 from vllm_worker.engine.call import JSON_HEADERS, Call, Headers
 from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.host_memory import Housekeeper
 from vllm_worker.jobs import JobContext, Output, Presenter, Request, engine_errors
 from vllm_worker.jobs.refusals import quote
 from vllm_worker.running_job import RunningJob
@@ -49,6 +50,7 @@ class Worker:
         self._calls: set[Call] = set()
         self._readers: Counter[RunningJob] = Counter()
         self._watch = asyncio.create_task(self._watch_engine())
+        self._housekeeping = asyncio.create_task(Housekeeper().run())
 
     def status(self) -> dict[str, Any]:
         return {
