@@ -49,7 +49,7 @@ lock:
 	$(PYTHON) -m builder.lock $(ARGS)
 
 setup: venv
-	@$(BIN)/python -m vllm_worker.facts
+	@$(BIN)/python -m vllm_worker.vllm_facts.facts
 	@$(BIN)/python -m vllm_worker.engine.prepare
 
 venv:

@@ -16,7 +16,7 @@ import uvloop
 
 import vllm_worker
 from testbed.harness import ROOT, Endpoint, native_text
-from testbed.scripted_engine import handling_on, scripted_worker
+from testbed.scripted_engine import runner_on, scripted_worker
 from vllm_worker import runpod_queue
 
 STREAMS = 256
@@ -30,7 +30,7 @@ async def pass_through(job: dict[str, Any]) -> Any:
 
 
 async def _work(handler: Any) -> None:
-    handling = handling_on(scripted_worker(os.environ), handler)
+    handling = runner_on(scripted_worker(os.environ), handler)
     await runpod_queue.take_jobs(
         handling.run_job,
         concurrency=STREAMS,

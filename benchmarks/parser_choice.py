@@ -16,7 +16,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from testbed.tokenizers import write_tokenizer
-from vllm_worker.engine.parsers.choosing import choose
+from vllm_worker.engine.parsers.choice import choose
 from vllm_worker.engine.parsers.subject import Choice, Subject
 
 _KINDS = ("tools", "reasoning")

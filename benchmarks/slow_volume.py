@@ -23,7 +23,7 @@ from benchmarks import servers
 from testbed.harness import HANDLER, MODEL, wait_for
 
 _WITHOUT_READ_AHEAD = (
-    "import vllm_worker.startup.files as files; files.spare_memory = lambda: 0;"
+    "import vllm_worker.startup.models.preparation as files; files.spare_memory = lambda: 0;"
     "from vllm_worker.commands.run import main; main()"
 )
 _STAT_FIELDS = ("st_mode", "st_nlink", "st_size", "st_uid", "st_gid")

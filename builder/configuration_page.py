@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from vllm_worker.facts import Facts, Flag, load_facts
 from vllm_worker.settings import Settings, legacy, names
 from vllm_worker.settings.model import OWN_VARIABLES
 from vllm_worker.settings.values import accepted
+from vllm_worker.vllm_facts.facts import Facts, Flag, load_facts
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "configuration.md"
 _REGION = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)

@@ -94,7 +94,7 @@ def add_dependencies(with_ray: bool, scratch: Path) -> None:
 
 def add_worker() -> None:
     _pip_install("--no-deps", "--no-build-isolation", ROOT)
-    run(sys.executable, "-m", "vllm_worker.facts")
+    run(sys.executable, "-m", "vllm_worker.vllm_facts.facts")
 
 
 def bake() -> None:

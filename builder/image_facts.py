@@ -4,9 +4,9 @@ import json
 import subprocess
 import sys
 
-from vllm_worker import environment
 from vllm_worker.engine.packages import QUANTIZATION_PLUGINS
-from vllm_worker.facts import IMAGE_FACTS
+from vllm_worker.system import environment
+from vllm_worker.vllm_facts.facts import IMAGE_FACTS
 
 
 def main() -> None:

@@ -8,12 +8,12 @@ from typing import Any
 
 from vllm_worker import api
 from vllm_worker.engine.call import App, Message, Receive, Send
-from vllm_worker.facts import load_facts
-from vllm_worker.handling import Handling
 from vllm_worker.jobs import JobContext
+from vllm_worker.serving.job_runner import JobRunner
+from vllm_worker.serving.worker import Worker
 from vllm_worker.settings import load_settings
 from vllm_worker.startup.starter import Starter
-from vllm_worker.worker import Worker
+from vllm_worker.vllm_facts.facts import load_facts
 
 _EVENT = (
     b'data: {"id":"cmpl-0123456789abcdef","object":"text_completion","created":1,"model":"m",'
@@ -48,9 +48,9 @@ def scripted_worker(variables: Mapping[str, str] = {}, app: App = word_by_word) 
     return Worker(load_settings(variables, facts), engine, context, {})
 
 
-def handling_on(worker: Worker, handler: Callable[[Any], Any] = api.handler) -> Handling:
+def runner_on(worker: Worker, handler: Callable[[Any], Any] = api.handler) -> JobRunner:
     """As after `vllm_worker.start(handler)`."""
     starter = Starter(None)
     starter._worker = worker
     starter.is_ready.set()
-    return Handling(handler, starter.ready, is_stock=handler is api.handler)
+    return JobRunner(handler, starter.ready, is_stock=handler is api.handler)

@@ -14,7 +14,7 @@ from typing import Any
 
 from vllm_worker import runpod_queue
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.logs import configure_logging
+from vllm_worker.system.logs import configure_logging
 
 COMMAND = (sys.executable, __file__)
 

@@ -17,8 +17,8 @@ from tests.faults.helpers import assert_engine_holds_no_poll
 from tests.support import COMMAND, GREEDY, Process
 from vllm_worker.codes import Code
 from vllm_worker.emulator.worker_api import ChunkFault
-from vllm_worker.facts import load_facts
-from vllm_worker.flag_names import FlagName
+from vllm_worker.vllm_facts.facts import load_facts
+from vllm_worker.vllm_facts.flag_names import FlagName
 
 VARIABLES = """
 from vllm_worker.settings import legacy, model, names

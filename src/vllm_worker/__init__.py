@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from vllm_worker.api import generate, handler, stream
     from vllm_worker.errors import WorkerError
-    from vllm_worker.launch import start
+    from vllm_worker.modes.launch import start
 
 __version__ = "0.1.0"
 __all__ = ["WorkerError", "generate", "handler", "start", "stream"]
 
-_HOMES = {"WorkerError": "errors", "start": "launch"}
+_HOMES = {"WorkerError": "errors", "start": "modes.launch"}
 
 
 def __getattr__(name: str) -> Any:

@@ -6,13 +6,13 @@ import functools
 from collections.abc import AsyncGenerator, Coroutine, Mapping
 from typing import Any, TypeVar
 
-from vllm_worker.batches import run_batch, run_input
 from vllm_worker.errors import WorkerError
 from vllm_worker.jobs import parse_job
 from vllm_worker.jobs.batch import read_batch
 from vllm_worker.modes import sdk_loop
 from vllm_worker.privacy.tracebacks import is_local_run
-from vllm_worker.running_job import RunningJob, current_job
+from vllm_worker.serving.batches import run_batch, run_input
+from vllm_worker.serving.running_job import RunningJob, current_job
 
 T = TypeVar("T")
 _DONE = object()

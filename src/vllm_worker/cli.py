@@ -6,7 +6,7 @@ import sys
 
 from vllm_worker import __version__
 from vllm_worker.errors import WorkerError
-from vllm_worker.logs import configure_logging
+from vllm_worker.system.logs import configure_logging
 
 _COMMANDS = {
     "plan": "show which GPUs a model needs, and what they cost",

@@ -63,7 +63,7 @@ def _build(installation: Installation) -> None:
     missing = missing_from(base, lock_path("image").read_text())
     uv(*add, "--no-deps", "--require-hashes", "-r", "-", stdin="\n".join(missing))
     uv(*add, "--no-deps", "--no-build-isolation", "--editable", ROOT)
-    subprocess.run([installation.python, "-m", "vllm_worker.facts"], check=True)
+    subprocess.run([installation.python, "-m", "vllm_worker.vllm_facts.facts"], check=True)
     # Of what the image bakes, all but the inspection of every architecture, which takes minutes.
     bake = "from vllm_worker.engine.prepare import *; save_index(BAKED)"
     subprocess.run([installation.python, "-c", bake], check=True)

@@ -23,9 +23,9 @@ from testbed.harness import MODEL
 from testbed.real_models import linked_model
 from vllm_worker.engine.call import Call
 from vllm_worker.engine.versions import is_tested
-from vllm_worker.facts import load_facts
 from vllm_worker.jobs import JobContext, Presenter, parse_job
 from vllm_worker.settings import load_settings, to_argv
+from vllm_worker.vllm_facts.facts import load_facts
 
 SOURCES = sorted(Path(vllm_worker.engine.__file__).parent.rglob("*.py"))
 # A module that exists under one of two names, by version.
@@ -171,7 +171,7 @@ def test_a_reasoning_parser_leaves_a_plain_answer_in_content(tmp_path: Path) -> 
 
     from testbed.tokenizers import write_tokenizer
     from vllm_worker.engine.parsers.candidates import new_parser_class
-    from vllm_worker.engine.parsers.reading import Reading, read
+    from vllm_worker.engine.parsers.readings import Reading, read
     from vllm_worker.engine.parsers.samples import Sample
 
     tokenizer = get_tokenizer(write_tokenizer(tmp_path, "<think></think>"))

@@ -26,7 +26,7 @@ def tokenizer(tmp_path_factory):
 def readings(tokenizer, prompt, output, **names):
     """The one that the reply has both whole and streamed."""
     from vllm_worker.engine.parsers.candidates import parser_class
-    from vllm_worker.engine.parsers.reading import read
+    from vllm_worker.engine.parsers.readings import read
 
     sample = Sample(prompt, output, "tools" in names, {})
     whole, streamed = read(parser_class(tokenizer, **names), tokenizer, sample)

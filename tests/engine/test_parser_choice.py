@@ -10,9 +10,9 @@ from tests.engine import chat_templates as templates
 from tests.features.support import QUESTION, chat_text
 from tests.support import COMMAND, Process
 from vllm_worker.engine.parsers.subject import Subject
-from vllm_worker.facts import load_facts
 from vllm_worker.settings import load_settings
 from vllm_worker.startup.parsers import known_choice, tool_parser_for
+from vllm_worker.vllm_facts.facts import load_facts
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}}
 NOTHING = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -22,7 +22,7 @@ CALL += "</function>\n</tool_call>"
 
 
 def chosen(folder, template, model_type="llama"):
-    from vllm_worker.engine.parsers.choosing import choose
+    from vllm_worker.engine.parsers.choice import choose
 
     return choose(Subject(tokenizer=write_tokenizer(folder, template), model_type=model_type))
 

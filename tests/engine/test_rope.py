@@ -5,9 +5,9 @@ import json
 import pytest
 
 from vllm_worker.errors import WorkerError
-from vllm_worker.facts import load_facts
 from vllm_worker.settings import load_settings
 from vllm_worker.sizing import check_bounds
+from vllm_worker.vllm_facts.facts import load_facts
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
 OLD_YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}

@@ -17,8 +17,8 @@ from vllm_worker.engine.call import current_call
 from vllm_worker.engine.front import grammars
 from vllm_worker.engine.front.request_ids import confine_aborts
 from vllm_worker.errors import WorkerError
-from vllm_worker.job_limits import JobLimits
 from vllm_worker.jobs import parse_http, parse_job
+from vllm_worker.limits import JobLimits
 
 
 def new_call(path="/v1/audio/transcriptions"):

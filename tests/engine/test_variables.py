@@ -3,7 +3,7 @@ import os
 from vllm_worker.engine.device import Device
 from vllm_worker.engine.variables import engine_variables
 from vllm_worker.settings import Settings
-from vllm_worker.startup.cache import StartupCache
+from vllm_worker.startup.compile_cache.cache import StartupCache
 from vllm_worker.startup.library_environment import prepare_for_engine
 
 

@@ -11,9 +11,9 @@ import pytest
 from testbed.harness import Endpoint, error_of, native_text, worker_environment
 from tests.faults import helpers
 from tests.faults.helpers import PROMPT, endless, generate
-from vllm_worker.facts import load_facts
 from vllm_worker.settings import load_settings
-from vllm_worker.startup.model_files import resolve_models
+from vllm_worker.startup.models.model_files import resolve_models
+from vllm_worker.vllm_facts.facts import load_facts
 
 pytestmark = pytest.mark.engine
 

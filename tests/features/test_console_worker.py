@@ -8,8 +8,8 @@ from safetensors.numpy import save_file
 
 from testbed.harness import MODEL, Endpoint, error_of, native_text, worker_environment
 from tests.features.support import GREEDY, QUESTION, chat_text, output_of, printed_by, streamed
-from vllm_worker.facts import load_facts
 from vllm_worker.settings import load_settings
+from vllm_worker.vllm_facts.facts import load_facts
 
 pytestmark = pytest.mark.engine
 

@@ -15,11 +15,11 @@ from tests.features.support import output_of
 from tests.jobs.support import context
 from vllm_worker.codes import Code
 from vllm_worker.errors import WorkerError
-from vllm_worker.facts import load_facts
 from vllm_worker.jobs import parse_job
 from vllm_worker.jobs.json_text import read_json
 from vllm_worker.jobs.routes import INFERENCE_ROUTES
 from vllm_worker.settings import load_settings
+from vllm_worker.vllm_facts.facts import load_facts
 
 PROMPT = {"prompt": "a", **ONE}
 

@@ -8,9 +8,9 @@ from typing import Any
 import pytest
 
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.facts import load_facts
 from vllm_worker.jobs import JobContext, Presenter, parse_job
 from vllm_worker.jobs.routes import INFERENCE_ROUTES
+from vllm_worker.vllm_facts.facts import load_facts
 
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]

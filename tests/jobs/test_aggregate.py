@@ -15,7 +15,7 @@ from tests.jobs.support import (
     totals,
 )
 from vllm_worker.errors import WorkerError
-from vllm_worker.jobs import Aggregate, limits
+from vllm_worker.jobs import Aggregate, size_limits
 
 
 def aggregate(outputs):
@@ -93,7 +93,7 @@ def test_a_result_fails_at_the_limit_and_not_long_before(output):
             result.add(output)
     assert caught.value.code == "result_too_large"
     size = len(compact(aggregate([output] * kept)))
-    assert 0.95 * limits.MAX_RESULT_BYTES < size <= limits.MAX_RESULT_BYTES
+    assert 0.95 * size_limits.MAX_RESULT_BYTES < size <= size_limits.MAX_RESULT_BYTES
 
 
 def test_a_native_streams_result_has_each_tool_call_whole():

@@ -12,8 +12,8 @@ from vllm_worker.engine.front import job_use
 from vllm_worker.engine.front.job_use import Constraints, Totals
 from vllm_worker.engine.front.media_turns import MediaTurns
 from vllm_worker.errors import WorkerError
-from vllm_worker.job_limits import JobLimits, Room
 from vllm_worker.jobs import Presenter, Request
+from vllm_worker.limits import JobLimits, Room
 
 MILLION = 1_000_000
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 def test_choices_that_end_apart_are_counted_step_by_step_and_handed_over_together():
     from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-    from vllm_worker.engine.front.generating import counting_logprobs
+    from vllm_worker.engine.front.generation import counting_logprobs
 
     async def send(asked):
         assert asked.output_kind == RequestOutputKind.CUMULATIVE

@@ -8,11 +8,11 @@ import pytest
 
 import vllm_worker
 from testbed.heavy_jobs import history
-from testbed.scripted_engine import handling_on, scripted_worker
+from testbed.scripted_engine import runner_on, scripted_worker
 from tests.jobs.support import DONE, chunk, drain, event, objects, streaming, totals
 from vllm_worker.errors import WorkerError
-from vllm_worker.job_limits import JobLimits
-from vllm_worker.jobs import limits
+from vllm_worker.jobs import size_limits
+from vllm_worker.limits import JobLimits
 from vllm_worker.startup.starter import Starter
 
 CHATS = {"prompt": ["a", "b", "c"], "apply_chat_template": True}
@@ -63,7 +63,7 @@ def run(job_input, app=None, handler=vllm_worker.handler, outputs=None, **contex
         worker = scripted_worker(app=app or Echo())
         worker.context = replace(worker.context, **context)
         async with asyncio.timeout(60):
-            async for output in handling_on(worker, handler).run_job({"input": job_input}):
+            async for output in runner_on(worker, handler).run_job({"input": job_input}):
                 outputs.append(output)
 
     asyncio.run(main())
@@ -131,7 +131,7 @@ def test_a_call_that_is_given_up_while_it_waits_leaves_the_room_to_the_next():
     [{"batch": [{"messages": history(1, "a" * 400)}] * 3}, CHATS | {"prompt": ["a" * 400] * 3}],
 )
 def test_results_are_too_large_together(job, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_RESULT_BYTES", 1000)
+    monkeypatch.setattr(size_limits, "MAX_RESULT_BYTES", 1000)
     with pytest.raises(WorkerError, match="result_too_large"):
         run(job)
 
@@ -204,4 +204,4 @@ def test_what_a_chunk_has_waited_for_is_handed_out_before_a_failure():
 def test_a_chunk_that_has_waited_still_fits_the_platform(heavy):
     chunks, error = streamed_list(4096, pieces=1, **heavy)
     assert error is None
-    assert all(map(limits.fits_chunk, chunks))
+    assert all(map(size_limits.fits_chunk, chunks))

@@ -16,7 +16,7 @@ from tests.jobs.support import (
     streaming,
     totals,
 )
-from vllm_worker.jobs import limits
+from vllm_worker.jobs import size_limits
 
 ENGINE_DEAD = event({"error": {"message": "EngineCore encountered an issue.", "code": 500}})
 
@@ -53,7 +53,8 @@ def test_a_cut_whole_reply_is_never_a_success(reply):
 
 def test_a_whole_reply_over_the_result_limit_fails():
     assert (
-        whole({"prompt": "a"}, b" " * (limits.MAX_RESULT_BYTES + 1))[1].code == "result_too_large"
+        whole({"prompt": "a"}, b" " * (size_limits.MAX_RESULT_BYTES + 1))[1].code
+        == "result_too_large"
     )
 
 
@@ -176,5 +177,5 @@ def test_a_stream_nobody_takes_stops_growing_and_fails():
         presenter.feed(chunk("a" * 100_000))
     assert presenter.overflowed
     outputs, error = drain(presenter, [DONE])
-    assert 0 < sum(map(len, outputs)) <= limits.MAX_BACKLOG_BYTES
+    assert 0 < sum(map(len, outputs)) <= size_limits.MAX_BACKLOG_BYTES
     assert error.code == "stream_backlog"

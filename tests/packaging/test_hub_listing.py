@@ -8,11 +8,11 @@ import pytest
 from builder.environment import lock_path
 from testbed.harness import ROOT
 from tests.packaging.support import locked_versions
-from vllm_worker.facts import load_facts
 from vllm_worker.jobs import JobContext, parse_job
 from vllm_worker.settings import load_settings
 from vllm_worker.settings.model import OWN_VARIABLES
 from vllm_worker.settings.names import ALIASES, flag_variables
+from vllm_worker.vllm_facts.facts import load_facts
 
 HUB = json.loads((ROOT / ".runpod" / "hub.json").read_text())["config"]
 TESTS = json.loads((ROOT / ".runpod" / "tests.json").read_text())

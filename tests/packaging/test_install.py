@@ -109,5 +109,5 @@ def test_from_a_wheel_to_a_checked_endpoint_and_then_to_a_worker_of_its_own(fold
 def test_a_git_url_brings_the_packages_data_files(folder):
     source = git_url_of(copy_project(folder / "project"))
     shell('python3 -m pip install -q --no-deps --target here "$SOURCE"', folder, SOURCE=source)
-    for name in ("cli.py", "image_facts.json", "overrides.txt"):
+    for name in ("cli.py", "vllm_facts/image_facts.json", "overrides.txt"):
         assert (folder / "here" / "vllm_worker" / name).is_file()

@@ -10,8 +10,8 @@ from testbed.harness import ROOT, worker_environment
 from testbed.made_up_models import read, tiny_model
 from testbed.sources import Hub
 from tests.packaging.support import output_of
-from vllm_worker.facts import load_facts
 from vllm_worker.settings import check_listener, load_settings
+from vllm_worker.vllm_facts.facts import load_facts
 
 CLUSTER, SERVICE = yaml.safe_load_all((ROOT / "deploy" / "kuberay-deepseek-r1.yaml").read_text())
 HEAD = CLUSTER["spec"]["headGroupSpec"]["template"]["spec"]
@@ -19,8 +19,8 @@ HEAD = CLUSTER["spec"]["headGroupSpec"]["template"]["spec"]
 NODE = GROUP["template"]["spec"]
 ENGINE_PATH = """
 import os
-from vllm_worker.facts import load_facts
-from vllm_worker.startup.model_files import resolve_models
+from vllm_worker.vllm_facts.facts import load_facts
+from vllm_worker.startup.models.model_files import resolve_models
 from vllm_worker.settings import load_settings
 print(resolve_models(load_settings(os.environ, load_facts()), load_facts()).flags["model"])
 """

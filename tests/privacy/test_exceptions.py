@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 import vllm_worker
-from testbed.scripted_engine import handling_on, scripted_worker
+from testbed.scripted_engine import runner_on, scripted_worker
 from vllm_worker import api
 from vllm_worker.engine.child_faults import Cause
 from vllm_worker.engine.log_records import mask_record, withhold_in_warnings, withhold_jobs_text
@@ -29,7 +29,7 @@ def log(monkeypatch, caplog):
 
 
 async def failure(handler):
-    outputs = handling_on(scripted_worker(), handler).run_job({"id": "j", "input": JOB})
+    outputs = runner_on(scripted_worker(), handler).run_job({"id": "j", "input": JOB})
     with pytest.raises(vllm_worker.WorkerError) as raised:
         await anext(outputs)
     return raised.value

@@ -6,9 +6,9 @@ import pytest
 from testbed.harness import Endpoint
 from testbed.scripted_engine import scripted_worker
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.facts import load_facts
 from vllm_worker.modes.http_app import HttpApp
 from vllm_worker.settings import check_listener, load_settings
+from vllm_worker.vllm_facts.facts import load_facts
 
 pytestmark = pytest.mark.anyio
 

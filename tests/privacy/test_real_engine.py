@@ -17,7 +17,7 @@ HANDLER = """
 import builtins
 import vllm_worker
 from vllm_worker.engine.call import current_call
-from vllm_worker.job_limits import JobLimits
+from vllm_worker.limits import JobLimits
 
 check = JobLimits.check
 

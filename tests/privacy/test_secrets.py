@@ -9,15 +9,15 @@ import pytest
 from testbed.harness import Endpoint, error_of
 from tests.support import GREEDY
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.facts import load_facts
-from vllm_worker.logs import _Formatter
 from vllm_worker.privacy.plain_variables import is_plain
 from vllm_worker.privacy.secrets import mask_secrets, shown
 from vllm_worker.settings import load_settings
-from vllm_worker.settings.limits import LIMIT_VARIABLES
+from vllm_worker.settings.limit_variables import LIMIT_VARIABLES
 from vllm_worker.settings.model import OWN_VARIABLES
 from vllm_worker.startup.assembly import _for_callers
 from vllm_worker.store import parse_reference
+from vllm_worker.system.logs import _Formatter
+from vllm_worker.vllm_facts.facts import load_facts
 
 SECRET = "c0rrect+h0rse+battery"
 SIGNED = f"https://files.corp.example/a.tar?X-Amz-Signature={SECRET}"

@@ -10,9 +10,9 @@ import pytest
 from aiohttp import web
 
 from tests.runpod_queue.rig import code_of
-from vllm_worker import awake
 from vllm_worker.emulator.worker_api import ChunkFault
 from vllm_worker.runpod_queue import Notice, notice_like, sdk, sender
+from vllm_worker.system import timers
 
 pytestmark = pytest.mark.anyio
 
@@ -114,7 +114,7 @@ async def streaming(monkeypatch):
 @pytest.mark.parametrize("clock", ["monotonic", "time"])
 async def test_a_connection_that_went_stale_in_a_pause_is_not_used(monkeypatch, clock):
     clocks = SimpleNamespace(monotonic=lambda: 0, time=lambda: 0)
-    monkeypatch.setattr(awake, "time", clocks)
+    monkeypatch.setattr(timers, "time", clocks)
     async with streaming(monkeypatch) as (platform, stream):
         await stream("a")
         await stream("b")

@@ -3,8 +3,8 @@ from collections.abc import Callable
 import pytest
 
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.facts import Facts, load_facts
 from vllm_worker.settings import Settings, load_settings
+from vllm_worker.vllm_facts.facts import Facts, load_facts
 
 
 @pytest.fixture(scope="session")

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from vllm_worker import facts as facts_module
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.facts import load_facts
-from vllm_worker.local_disk import default_local_cache_dir
+from vllm_worker.system.local_disk import default_local_cache_dir
+from vllm_worker.vllm_facts import facts as facts_module
+from vllm_worker.vllm_facts.facts import load_facts
 
 
 def test_facts_hold_what_the_other_packages_ask_of_them(facts):

@@ -1,6 +1,6 @@
 import pytest
 
-from vllm_worker.text import decode_text
+from vllm_worker.system.text import decode_text
 
 CONFIG = """\
 # caf\u00e9

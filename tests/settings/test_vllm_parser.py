@@ -7,9 +7,9 @@ import pytest
 
 from tests.settings.console import console_variables
 from vllm_worker.engine.describe import make_parser
-from vllm_worker.facts import Flag
 from vllm_worker.settings import legacy, names, to_argv
 from vllm_worker.settings.values import convert
+from vllm_worker.vllm_facts.facts import Flag
 
 
 @pytest.fixture(scope="module")

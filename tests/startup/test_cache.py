@@ -12,11 +12,12 @@ from testbed.harness import Endpoint, native_text
 from testbed.real_models import linked_model
 from tests.support import GREEDY
 from vllm_worker.engine.parsers.subject import Choice, Subject
-from vllm_worker.facts import load_facts
 from vllm_worker.settings import load_settings
-from vllm_worker.startup import cache as startup_cache
-from vllm_worker.startup import cache_archive, cache_homes, parsers
-from vllm_worker.startup.cache import StartupCache
+from vllm_worker.startup import parsers
+from vllm_worker.startup.compile_cache import archive, archive_stores
+from vllm_worker.startup.compile_cache import cache as startup_cache
+from vllm_worker.startup.compile_cache.cache import StartupCache
+from vllm_worker.vllm_facts.facts import load_facts
 
 NOTHING = frozenset()
 
@@ -87,7 +88,7 @@ def test_an_archive_cannot_write_outside_its_folder(worker, tmp_path):
 @pytest.mark.parametrize("excess", ["one file", "many files", "a header", "after the end"])
 def test_an_archive_that_unpacks_past_the_limit_is_ignored(worker, monkeypatch, excess):
     monkeypatch.setattr(startup_cache, "MAX_ARCHIVE_BYTES", 100_000)
-    monkeypatch.setattr(cache_archive, "_OVERHEAD_BYTES", 100_000)
+    monkeypatch.setattr(archive, "_OVERHEAD_BYTES", 100_000)
     fill(worker("a"), data=bytes(100_000)).publish("model", NOTHING)
     assert worker("at the limit").restore("model") == "hit"
     sizes = {"one file": [100_001], "many files": [10_001] * 10}.get(excess, [1])
@@ -130,7 +131,7 @@ def test_a_note_that_names_no_real_parser_is_ignored_and_replaced(worker, tmp_pa
 
 def test_sizes_are_bounded_and_the_oldest_archive_goes_first(worker, monkeypatch):
     monkeypatch.setattr(startup_cache, "MAX_ARCHIVE_BYTES", 20_000)
-    monkeypatch.setattr(cache_homes, "MAX_FOLDER_BYTES", 25_000)
+    monkeypatch.setattr(archive_stores, "MAX_FOLDER_BYTES", 25_000)
     assert not fill(worker("big"), data=bytes(20_001)).publish("model", NOTHING)
     cache = fill(worker("a"), data=os.urandom(10_000))
     for age, model in enumerate(["old", "newer", "newest"]):
@@ -218,14 +219,14 @@ def test_pruning_leaves_what_is_not_ours(worker, monkeypatch):
     stray = worker("a").archive("model").with_name("notes.txt")
     stray.parent.mkdir(parents=True)
     stray.write_bytes(bytes(2000))
-    monkeypatch.setattr(cache_homes, "MAX_FOLDER_BYTES", 1000)
+    monkeypatch.setattr(archive_stores, "MAX_FOLDER_BYTES", 1000)
     assert fill(worker("a")).publish("model", NOTHING)
     assert stray.exists()
     assert worker("a").archive("model").exists()
 
 
 def test_a_named_home_is_read_before_the_volume_and_needs_none(worker, tmp_path):
-    home = cache_homes.FolderHome(tmp_path / "image/v1")
+    home = archive_stores.FolderStore(tmp_path / "image/v1")
     fill(worker("a"), data=b"from the volume").publish("model", NOTHING)
     assert replace(worker("b"), named_home=home).restore("model") == "hit"
     fill(replace(worker("c"), volume=None, named_home=home), data=b"baked").publish(

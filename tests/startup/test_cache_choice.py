@@ -6,9 +6,9 @@ import pytest
 from testbed.harness import worker_environment
 from testbed.released import released
 from vllm_worker.engine import device
-from vllm_worker.facts import load_facts
 from vllm_worker.settings import load_settings
-from vllm_worker.startup import cache_choice
+from vllm_worker.startup.compile_cache import choice
+from vllm_worker.vllm_facts.facts import load_facts
 
 PUBLISH_AS_RELEASED = """
 import pathlib, sys, types
@@ -41,7 +41,7 @@ def choose(tmp_path, monkeypatch):
         (tmp_path / "nvidia/gpus/0/information").write_text(f"Model: \t\t {gpu}\nIRQ: 1\n")
         (tmp_path / "nvidia/version").write_text(f"NVRM version: NVIDIA UNIX {driver}\nGCC\n")
         settings = load_settings({"MODEL_NAME": "org/model", **places, **variables}, load_facts())
-        return cache_choice.choose_cache(settings, load_facts(), host)
+        return choice.choose_cache(settings, load_facts(), host)
 
     return on
 

@@ -17,7 +17,7 @@ SLOW_HASHING = """
 import os, sys, time
 from pathlib import Path
 from vllm_worker.commands.run import main
-from vllm_worker.startup.files import FilePreparation
+from vllm_worker.startup.models.preparation import FilePreparation
 from vllm_worker.store.audit import Audit
 
 engine_is_up = Path(os.environ["LOCAL_CACHE_DIR"], "engine-is-up")

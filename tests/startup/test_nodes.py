@@ -10,8 +10,8 @@ from testbed.harness import HANDLER, Endpoint, error_of, native_text, wait_for
 from testbed.real_models import linked_model
 from tests.support import Process, free_port
 from vllm_worker.errors import WorkerError
-from vllm_worker.processes import NewProcesses
 from vllm_worker.startup.cluster import Cluster
+from vllm_worker.system.processes import NewProcesses
 
 GPT2 = "distilbert/distilgpt2"  # its heads divide by two
 JOB = {"prompt": "The capital of France is", "temperature": 0, "max_tokens": 16}

@@ -1,6 +1,6 @@
-from vllm_worker import host_memory
-from vllm_worker.startup import read_ahead as module
-from vllm_worker.startup.read_ahead import read_ahead, spare_memory
+from vllm_worker.startup.models import read_ahead as module
+from vllm_worker.startup.models.read_ahead import read_ahead, spare_memory
+from vllm_worker.system import host_memory
 
 
 def test_every_byte_is_read_once(tmp_path, monkeypatch):

@@ -8,8 +8,8 @@ from testbed.made_up_models import SHARDS, tiny_model, write
 from testbed.sources import zero_some
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.startup.cache import StartupCache
-from vllm_worker.startup.inputs import inputs_of
+from vllm_worker.startup.compile_cache.cache import StartupCache
+from vllm_worker.startup.models.file_state import inputs_of
 from vllm_worker.startup.recovery import Launch, Recovery
 
 KILLED = WorkerError(Code.ENGINE_KILLED, "Killed.", "", Blame.HOST)

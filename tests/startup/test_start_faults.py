@@ -18,9 +18,9 @@ from tests.support import COMMAND, GREEDY, Process, has_loaded_torch, with_mount
 from vllm_worker.errors import WorkerError
 from vllm_worker.modes import last_job
 from vllm_worker.settings import Settings
+from vllm_worker.startup.attempt import Sequence
 from vllm_worker.startup.phases import Phases
 from vllm_worker.startup.recovery import Recovery
-from vllm_worker.startup.sequence import Sequence
 
 TOKEN = "hf_ThisMustNeverBePrinted0123456789"
 

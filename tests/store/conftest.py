@@ -14,10 +14,10 @@ from testbed.object_volume import fuse_library
 from testbed.sources import S3, Hub, seaweedfs
 from tests.support import needs_tool
 from vllm_worker.errors import WorkerError
-from vllm_worker.facts import Facts, load_facts
 from vllm_worker.settings import Settings, load_settings
-from vllm_worker.startup.model_files import Models, resolve_models
+from vllm_worker.startup.models.model_files import Models, resolve_models
 from vllm_worker.store.download import retries
+from vllm_worker.vllm_facts.facts import Facts, load_facts
 
 _SOURCES = ("HF_", "HUGGINGFACE_", "TRANSFORMERS_", "AWS_", "TOS_", "DOWNLOADER_")
 

@@ -22,7 +22,7 @@ from testbed.sources import BUCKET, zero_some
 from vllm_worker.cli import main
 from vllm_worker.engine.device import Device
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.startup.cache_choice import choose_cache
+from vllm_worker.startup.compile_cache.choice import choose_cache
 from vllm_worker.store import Access, Bucket
 from vllm_worker.store.cache import partial
 from vllm_worker.store.cache.destination import FolderDestination

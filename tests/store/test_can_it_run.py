@@ -7,7 +7,7 @@ import pytest
 from testbed.made_up_models import REPO, SHARDS, as_json, config, tiny_model, write
 from vllm_worker.engine.device import Gpu
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.startup.model_files import resolve_models
+from vllm_worker.startup.models.model_files import resolve_models
 
 SHARD = 2 * 2**20
 BITSANDBYTES = config(quantization_config={"quant_method": "bitsandbytes"})

@@ -23,7 +23,7 @@ from testbed.sources import zero_some
 from tests.support import COMMAND, with_mounts
 from vllm_worker.cli import main
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.startup.model_files import open_store
+from vllm_worker.startup.models.model_files import open_store
 from vllm_worker.store import Access, HubRepo, Needs, checksum
 from vllm_worker.store.adapter_sources import AdapterSources, Base
 from vllm_worker.store.audit import Audit, ChangedFiles
@@ -120,8 +120,9 @@ def test_a_read_only_cache_is_mended_on_local_disk_and_hashed_once_there(machine
     hub.requests.clear()
     script = """if True:
         import logging, os
-        from vllm_worker import facts, settings
-        from vllm_worker.startup.model_files import resolve_models
+        from vllm_worker.vllm_facts import facts
+        from vllm_worker import settings
+        from vllm_worker.startup.models.model_files import resolve_models
         logging.basicConfig(level="INFO")
         known = facts.load_facts()
         print(resolve_models(settings.load_settings(os.environ, known), known).flags["model"])

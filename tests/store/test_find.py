@@ -7,7 +7,12 @@ import pytest
 
 from testbed.made_up_models import REPO, SHARDS, cache, read, tiny_model, without, write
 from vllm_worker.errors import Blame
-from vllm_worker.startup.model_files import open_store, places_for, resolve_models, warn_if_moved
+from vllm_worker.startup.models.model_files import (
+    open_store,
+    places_for,
+    resolve_models,
+    warn_if_moved,
+)
 from vllm_worker.store import Access, HubRepo, Needs, Store
 
 OLD, NEW = "a" * 40, "b" * 40
@@ -21,8 +26,8 @@ def test_a_complete_copy_needs_neither_the_network_nor_its_libraries(machine, hu
     cache(machine.volume, OLD, tiny_model())
     script = """if True:
         import os, sys
-        from vllm_worker import facts
-        from vllm_worker.startup import model_files as models
+        from vllm_worker.vllm_facts import facts
+        from vllm_worker.startup.models import model_files as models
         from vllm_worker import settings
         def forbid(event, _):
             assert not event.startswith("socket."), event

@@ -22,7 +22,7 @@ from testbed.made_up_models import (
     write,
 )
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.startup.model_files import open_store
+from vllm_worker.startup.models.model_files import open_store
 from vllm_worker.store import Folder, Needs, parse_reference
 from vllm_worker.store.listing import is_safe_name
 

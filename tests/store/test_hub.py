@@ -230,8 +230,8 @@ def test_the_tokenizer_follows_the_models_revision(machine, hub):
 
 RESOLVE = """if True:
     import os
-    from vllm_worker import facts
-    from vllm_worker.startup import model_files as models
+    from vllm_worker.vllm_facts import facts
+    from vllm_worker.startup.models import model_files as models
     from vllm_worker import settings
     known = facts.load_facts()
     print(models.resolve_models(settings.load_settings(os.environ, known), known).weight_files[0])

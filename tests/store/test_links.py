@@ -119,7 +119,7 @@ def test_a_killed_download_is_resumed_and_still_verified(
         first.kill()
     released.set()
     if elsewhere:  # nothing then proves that it is dead
-        monkeypatch.setattr("vllm_worker.processes._process_space", lambda: "another host")
+        monkeypatch.setattr("vllm_worker.system.processes._process_space", lambda: "another host")
         monkeypatch.setattr(lease, "STALE_AFTER", 0.3)
     if spoiled:
         with next(machine.volume.rglob("data")).open("r+b") as data:

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from testbed.made_up_models import REPO, SHARDS, tiny_model
-from vllm_worker.startup import pace
-from vllm_worker.startup.model_files import resolve_models
+from vllm_worker.startup.models import download_pace
+from vllm_worker.startup.models.model_files import resolve_models
 from vllm_worker.store.cache import lease
 from vllm_worker.store.download import transfer
 
@@ -18,8 +18,8 @@ ON_RUNPOD = {"RUNPOD_ENDPOINT_ID": "endpoint"}
 @pytest.fixture
 def warnings(machine, caplog, monkeypatch):
     def after(seconds_left, age=0, **variables):
-        monkeypatch.setattr(pace, "process_age", lambda: age)
-        warn = pace.PaceWarning(machine.settings(**variables))
+        monkeypatch.setattr(download_pace, "process_age", lambda: age)
+        warn = download_pace.PaceWarning(machine.settings(**variables))
         caplog.clear()
         warn(seconds_left)
         warn(seconds_left)

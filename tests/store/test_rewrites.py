@@ -9,7 +9,7 @@ import pytest
 from testbed.made_up_models import REPO, SHARDS, as_json, read, tiny_model, write
 from testbed.object_volume import mounted
 from testbed.sources import zero_some
-from vllm_worker.startup.model_files import gather_models
+from vllm_worker.startup.models.model_files import gather_models
 from vllm_worker.store import rewrites
 from vllm_worker.store.audit import ChangedFiles, check_unchanged
 from vllm_worker.store.checksum import Checksum

@@ -149,7 +149,7 @@ def test_on_a_volume_of_objects_a_waiter_spoils_nothing_and_asks_little(
     hub.publish(REPO, files := tiny_model(shard_size=3 * 2**20))
     release, ours, theirs = threading.Event(), machine.root / "ours", machine.root / "theirs"
     hub.before_sending = lambda name, count: name in SHARDS and count < 2**20 and release.wait(60)
-    monkeypatch.setattr("vllm_worker.processes._process_space", lambda: "another host")
+    monkeypatch.setattr("vllm_worker.system.processes._process_space", lambda: "another host")
     monkeypatch.setattr(lease, "STALE_AFTER", 5)
     with mounted(machine.base, theirs), mounted(machine.base, ours) as requests:
         machine.variables["BASE_PATH"] = str(theirs)

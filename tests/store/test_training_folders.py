@@ -24,7 +24,7 @@ from testbed.made_up_models import (
 from testbed.real_models import write_adapter
 from tests.support import COMMAND
 from vllm_worker.cli import main
-from vllm_worker.text import parse_loose_json
+from vllm_worker.system.text import parse_loose_json
 
 SIZES = {"hidden_size": 4, "intermediate_size": 6, "num_hidden_layers": 1, "vocab_size": 8}
 SHAPES = {"model.embed_tokens.weight": [8, 4], "model.layers.0.mlp.down_proj.weight": [4, 6]}

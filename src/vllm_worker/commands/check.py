@@ -9,12 +9,12 @@ import wave
 from collections.abc import Iterator
 from typing import Any
 
-from vllm_worker import environment
+from vllm_worker.client.callers import Caller, caller_for
+from vllm_worker.client.rest import Json
 from vllm_worker.codes import Code
-from vllm_worker.deploying.callers import Caller, caller_for
-from vllm_worker.deploying.rest import Json
 from vllm_worker.errors import WorkerError
 from vllm_worker.jobs.request import AUDIO, CHAT, COMPLETIONS
+from vllm_worker.system import environment
 
 _FORMAT_VERSION = 1
 _STREAMED_TOKENS = 128

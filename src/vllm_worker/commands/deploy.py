@@ -5,16 +5,16 @@ import json
 import sys
 from collections.abc import Iterator
 
-from vllm_worker import environment
+from vllm_worker.client import endpoint_body
+from vllm_worker.client.endpoint_body import EndpointSpec
+from vllm_worker.client.endpoint_spec import wishes_for
+from vllm_worker.client.pools import Prices, find_prices
+from vllm_worker.client.rest import KEY_HINT, Json, Rest, api_key
+from vllm_worker.client.variables import shown, without_secrets
 from vllm_worker.codes import Code
 from vllm_worker.commands.deploy_options import parse_options
-from vllm_worker.deploying import endpoint
-from vllm_worker.deploying.endpoint import Wishes
-from vllm_worker.deploying.pools import Prices, find_prices
-from vllm_worker.deploying.rest import KEY_HINT, Json, Rest, api_key
-from vllm_worker.deploying.variables import shown, without_secrets
-from vllm_worker.deploying.wishing import wishes_for
 from vllm_worker.errors import WorkerError
+from vllm_worker.system import environment
 
 _HOURS_A_MONTH = 730
 _SNIPPET = """
@@ -36,10 +36,12 @@ print(reply.choices[0].message.content)""",
 def main(argv: list[str]) -> int:
     options, environ = parse_options(argv), environment.read()
     rest = Rest(key, environ) if (key := api_key(environ)) else None
-    existing = endpoint.find(rest, options.name) if rest else None
+    existing = endpoint_body.find(rest, options.name) if rest else None
     prices = find_prices(environ)
     wishes, use, notes = wishes_for(options, environ, existing, prices)
-    body = endpoint.to_update(wishes, existing) if existing else endpoint.to_create(wishes)
+    body = (
+        endpoint_body.to_update(wishes, existing) if existing else endpoint_body.to_create(wishes)
+    )
     if existing and not body:
         print(f"{wishes.name} is as asked already.")
     else:
@@ -56,11 +58,11 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _send(rest: Rest, body: Json, existing: Json | None, wishes: Wishes) -> Json:
+def _send(rest: Rest, body: Json, existing: Json | None, wishes: EndpointSpec) -> Json:
     try:
         if existing:
             return existing | rest.update(existing["id"], body)
-        return endpoint.create_once(rest, body)
+        return endpoint_body.create_once(rest, body)
     except WorkerError as error:
         message = without_secrets(error.message, wishes.env)
         raise WorkerError(error.code, message, error.hint, error.blame) from None
@@ -69,14 +71,14 @@ def _send(rest: Rest, body: Json, existing: Json | None, wishes: Wishes) -> Json
 def _request(body: Json, existing: Json | None) -> Iterator[str]:
     if existing:
         yield f"PATCH /v2/serverless/{existing['id']} changes {existing['name']}:"
-        yield from (f"  {line}" for line in endpoint.differences(body, existing))
+        yield from (f"  {line}" for line in endpoint_body.differences(body, existing))
         return
     yield "POST /v2/serverless"
     env = {name: shown(name, value) for name, value in body["env"].items()}
     yield json.dumps(body | {"env": env}, indent=2, ensure_ascii=False)
 
 
-def _cost(wishes: Wishes, workers: Json, prices: Prices) -> Iterator[str]:
+def _cost(wishes: EndpointSpec, workers: Json, prices: Prices) -> Iterator[str]:
     each = sorted(wishes.count * p.usd_per_hour for p in prices.pools if p.name in wishes.pools)
     if len(each) < len(wishes.pools):
         yield f"The cost is not known: a pool is not in {prices.source}."
@@ -102,7 +104,7 @@ def _is_confirmed(options: argparse.Namespace) -> bool:
         return False
 
 
-def _next_steps(made: Json, wishes: Wishes, use: str) -> Iterator[str]:
+def _next_steps(made: Json, wishes: EndpointSpec, use: str) -> Iterator[str]:
     urls = made.get("requestUrls") or {}
     if wishes.balances_load:
         target = urls.get("base", f"https://{made['id']}.api.runpod.ai").rstrip("/")

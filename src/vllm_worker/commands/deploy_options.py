@@ -3,7 +3,7 @@
 import argparse
 import re
 
-from vllm_worker import environment
+from vllm_worker.system import environment
 
 _EXAMPLES = """examples:
   vllm-worker deploy Qwen/Qwen3-8B --image you/vllm-worker:1 --name qwen

@@ -7,23 +7,23 @@ import shutil
 from collections.abc import Iterator
 from typing import Any
 
-from vllm_worker import environment
 from vllm_worker.commands.doctor_parsers import parsers_report
 from vllm_worker.commands.doctor_prompts import prompt_notes
-from vllm_worker.disk import format_size, nearest_existing
 from vllm_worker.engine.device import find_device
 from vllm_worker.errors import WorkerError
-from vllm_worker.facts import facts_with_or_without_vllm
 from vllm_worker.privacy.secrets import mask_secrets
 from vllm_worker.settings import load_settings
-from vllm_worker.startup.model_files import open_store
-from vllm_worker.startup.model_plans import Planned, check_it_can_run, plan_models
+from vllm_worker.startup.models.inventories import Planned, check_it_can_run, plan_models
+from vllm_worker.startup.models.model_files import open_store
 from vllm_worker.store import Places, Store
 from vllm_worker.store.cache.places import Cache
 from vllm_worker.store.cache.snapshots import PLATFORM_LABEL, CachedRepo
-from vllm_worker.store.plan import Plan
-from vllm_worker.store.planning import with_promises
+from vllm_worker.store.inventory import Plan
+from vllm_worker.store.survey import with_promises
 from vllm_worker.store.verdict import plan_error, warnings_of
+from vllm_worker.system import environment
+from vllm_worker.system.disk import format_size, nearest_existing
+from vllm_worker.vllm_facts.facts import facts_with_or_without_vllm
 
 _FORMAT_VERSION = 1
 Report = dict[str, Any]

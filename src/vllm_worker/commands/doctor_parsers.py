@@ -9,16 +9,16 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from vllm_worker import environment
 from vllm_worker.engine.device import Device, installed_version
 from vllm_worker.engine.parsers.subject import Choice, Subject
-from vllm_worker.facts import Facts
-from vllm_worker.flag_names import FlagName
 from vllm_worker.settings import Settings
-from vllm_worker.startup.cache_choice import choose_cache
+from vllm_worker.startup.compile_cache.choice import choose_cache
 from vllm_worker.startup.parsers import known_choice, subject_of, tool_parser_for
-from vllm_worker.store.plan import Plan
-from vllm_worker.store.planning import read_config
+from vllm_worker.store.inventory import Plan
+from vllm_worker.store.survey import read_config
+from vllm_worker.system import environment
+from vllm_worker.vllm_facts.facts import Facts
+from vllm_worker.vllm_facts.flag_names import FlagName
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ def _by_trial(subject: Subject) -> Choice | None:
         return None
     logger.info("trying vLLM's parsers on the chat template")
     trial = subprocess.run(
-        [sys.executable, "-m", "vllm_worker.engine.parsers.choosing"],
+        [sys.executable, "-m", "vllm_worker.engine.parsers.choice"],
         input=json.dumps(dataclasses.asdict(subject)).encode(),
         env=environment.read() | {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"},
         capture_output=True,

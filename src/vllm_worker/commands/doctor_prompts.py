@@ -7,16 +7,16 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from vllm_worker import environment
 from vllm_worker.engine.device import installed_version
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.flag_names import FlagName
 from vllm_worker.settings import Settings
-from vllm_worker.startup.model_plans import OWN_ADAPTER
-from vllm_worker.store.plan import Plan
-from vllm_worker.store.planning import read_config
+from vllm_worker.startup.models.inventories import OWN_ADAPTER
+from vllm_worker.store.inventory import Plan
+from vllm_worker.store.survey import read_config
 from vllm_worker.store.verify.check import is_multimodal
 from vllm_worker.store.verify.weights import is_weight
+from vllm_worker.system import environment
+from vllm_worker.vllm_facts.flag_names import FlagName
 
 _GENERATING = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 _NOT_TRIED = "The tokenizer and chat template were not tried"

@@ -6,13 +6,13 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from vllm_worker import environment
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.store import Access, Folder, HubRepo, parse_reference
 from vllm_worker.store.export import export_model
 from vllm_worker.store.listing import is_safe_name
-from vllm_worker.variable_text import misleading_variables, usable_variables
+from vllm_worker.system import environment
+from vllm_worker.system.variable_text import misleading_variables, usable_variables
 
 logger = logging.getLogger(__name__)
 
@@ -77,9 +77,9 @@ def main(argv: list[str]) -> int:
 
 def _fill_cache(model: str | None, *, bake: bool) -> None:
     # Filling a plain folder needs neither the settings nor vLLM, so only this imports them.
-    from vllm_worker.facts import facts_with_or_without_vllm
     from vllm_worker.settings import Settings, load_settings
-    from vllm_worker.startup.model_files import fetch_models, open_store, places_for
+    from vllm_worker.startup.models.model_files import fetch_models, open_store, places_for
+    from vllm_worker.vllm_facts.facts import facts_with_or_without_vllm
 
     facts = facts_with_or_without_vllm()
     settings = load_settings(

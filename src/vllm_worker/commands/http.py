@@ -2,14 +2,15 @@
 
 import argparse
 
-from vllm_worker import api, environment
+from vllm_worker import api
 from vllm_worker.codes import Code
 from vllm_worker.commands.ports import port_number
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.handler_file import find_handler_file, holds_own_code
 from vllm_worker.modes.http import serve_http
 from vllm_worker.modes.lifetime import run_and_exit
-from vllm_worker.program import Program
+from vllm_worker.serving.handler_file import find_handler_file, holds_own_code
+from vllm_worker.serving.program import Program
+from vllm_worker.system import environment
 
 
 def main(argv: list[str]) -> int:

@@ -8,14 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from typing import Any
 
-from vllm_worker import environment
-from vllm_worker.deploying import proposal
-from vllm_worker.deploying.model import examine, warnings_for
-from vllm_worker.deploying.pools import find_prices
-from vllm_worker.deploying.variables import shown, workers_variables
-from vllm_worker.facts import image_facts
+from vllm_worker.client import proposal
+from vllm_worker.client.model import examine, warnings_for
+from vllm_worker.client.pools import find_prices
+from vllm_worker.client.variables import shown, workers_variables
 from vllm_worker.privacy.secrets import mask_secrets
 from vllm_worker.sizing.kv_cache import kv_cache
+from vllm_worker.system import environment
+from vllm_worker.vllm_facts.facts import image_facts
 
 _FORMAT_VERSION = 1
 _EXAMPLES = """examples:

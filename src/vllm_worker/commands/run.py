@@ -4,11 +4,12 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from vllm_worker import api, environment, fork_safety
+from vllm_worker import api
 from vllm_worker.errors import WorkerError
-from vllm_worker.handler_file import find_handler_file, run_handler_file, unusable
-from vllm_worker.launch import launch, parser_for
-from vllm_worker.program import Program
+from vllm_worker.modes.launch import launch, parser_for
+from vllm_worker.serving.handler_file import find_handler_file, run_handler_file, unusable
+from vllm_worker.serving.program import Program
+from vllm_worker.system import environment, fork_safety
 
 HANDLER_HELP = "the Python file with your handler (default: HANDLER_FILE, or the stock handler)"
 _is_running_a_file = False

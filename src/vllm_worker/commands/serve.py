@@ -6,13 +6,13 @@ import logging
 import signal
 import sys
 
-from vllm_worker import environment
 from vllm_worker.commands.ports import port_number
 from vllm_worker.commands.run import HANDLER_HELP
 from vllm_worker.emulator import LocalEndpoint, Supervisor
-from vllm_worker.facts import load_facts
 from vllm_worker.privacy.tracebacks import LOCAL_RUN
 from vllm_worker.settings import DEFAULT_LOCAL_MODEL
+from vllm_worker.system import environment
+from vllm_worker.vllm_facts.facts import load_facts
 
 logger = logging.getLogger(__name__)
 

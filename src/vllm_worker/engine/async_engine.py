@@ -31,18 +31,18 @@ from vllm_worker.engine.adapters import EngineAdapters
 from vllm_worker.engine.faults import explain_start_failure, root_cause
 from vllm_worker.engine.front import nan_watch
 from vllm_worker.engine.front.cookies import keep_cookies_apart
-from vllm_worker.engine.patches.forking import forking_the_engine
+from vllm_worker.engine.patches.engine_fork import forking_the_engine
+from vllm_worker.engine.patches.engine_spawn import spawning_if_need_be
 from vllm_worker.engine.patches.inspection import (
     inspecting_models_cheaply,
     sizing_fusion_without_cuda,
 )
 from vllm_worker.engine.patches.rope_settings import keeping_the_models_rope
-from vllm_worker.engine.patches.spawning import spawning_if_need_be
 from vllm_worker.engine.prompts.start_check import check_tokenizer_of
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.job_limits import JobLimits
+from vllm_worker.limits import JobLimits
 from vllm_worker.privacy.secrets import mask_secrets
-from vllm_worker.processes import NewProcesses
+from vllm_worker.system.processes import NewProcesses
 
 try:
     cli_args = importlib.import_module("vllm.entrypoints.common.cli_args")
@@ -53,7 +53,7 @@ logger = logging.getLogger(__name__)
 
 _APP = "vllm.entrypoints.launchers.app"
 _APP_STATE = "vllm.entrypoints.launchers.api_server.app_state"
-_FRONT = "vllm_worker.engine.front.fitting"
+_FRONT = "vllm_worker.engine.front.installation"
 
 
 def on_cpu() -> bool:

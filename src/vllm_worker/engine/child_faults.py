@@ -15,10 +15,10 @@ import traceback
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_worker import environment
 from vllm_worker.engine.call import current_call
 from vllm_worker.engine.log_records import mask_record, withhold_in_warnings, withhold_jobs_text
 from vllm_worker.privacy.tracebacks import may_log_jobs, safe_text
+from vllm_worker.system import environment
 
 _FILE_VARIABLE = "_WORKER_CHILD_FAULTS"
 _SERVING = b"serving\n"

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from vllm_worker.engine.patches.spare_places import SPARE_PLACES
-from vllm_worker.flag_names import FlagName
+from vllm_worker.vllm_facts.flag_names import FlagName
 
 logger = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from enum import Enum
 from typing import Any
 
-from vllm_worker.facts import FORMAT, Flag, Kind
-from vllm_worker.flag_names import FlagName
+from vllm_worker.vllm_facts.facts import FORMAT, Flag, Kind
+from vllm_worker.vllm_facts.flag_names import FlagName
 
 _BOUNDS = {"ge": "minimum", "gt": "above", "le": "maximum", "lt": "below"}
 # Its choices are those of the device at hand, and facts are made without one.

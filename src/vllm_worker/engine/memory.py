@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import WorkerError
-from vllm_worker.flag_names import FlagName
+from vllm_worker.vllm_facts.flag_names import FlagName
 
 _FEW_SEQUENCES = 32
 # Above this, vLLM captures a graph for every eighth batch size.

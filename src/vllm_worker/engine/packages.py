@@ -6,8 +6,8 @@ from typing import Any
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.facts import Facts
-from vllm_worker.flag_names import FlagName
+from vllm_worker.vllm_facts.facts import Facts
+from vllm_worker.vllm_facts.flag_names import FlagName
 
 QUANTIZATION_PLUGINS = {"bitsandbytes": "vllm-bnb-plugin"}
 

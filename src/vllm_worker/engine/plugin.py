@@ -2,7 +2,6 @@
 
 import multiprocessing
 
-from vllm_worker import environment
 from vllm_worker.engine import child_faults
 from vllm_worker.engine.device import installed_version
 from vllm_worker.engine.patches import (
@@ -17,7 +16,8 @@ from vllm_worker.engine.patches import (
     weight_guard,
 )
 from vllm_worker.engine.versions import is_tested
-from vllm_worker.processes import die_with_parent
+from vllm_worker.system import environment
+from vllm_worker.system.processes import die_with_parent
 
 # Set while an engine starts on weights that are still arriving: where, and from which process.
 VIEW, DOWNLOADER = "_WORKER_ARRIVING_VIEW", "_WORKER_DOWNLOADER"

@@ -3,9 +3,9 @@
 import sys
 from pathlib import Path
 
-from vllm_worker import environment
 from vllm_worker.engine.device import installed_version, is_cpu_build
 from vllm_worker.engine.patches.transformers_index import is_current, save_index
+from vllm_worker.system import environment
 
 BAKED = Path(sys.prefix) / "share" / "vllm-worker"
 # vLLM checks each entry against a hash of the model's source, so a stale one is only a miss.

@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 
 from vllm_worker.engine.defaults import is_eager_on_cpu
-from vllm_worker.flag_names import FlagName
+from vllm_worker.vllm_facts.flag_names import FlagName
 
 _PARALLEL_SIZES = (
     FlagName.TENSOR_PARALLEL_SIZE,

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from vllm_worker.jobs import limits
+from vllm_worker.jobs import size_limits
 from vllm_worker.jobs.batch import batch_output
 from vllm_worker.jobs.event_log import EventLog
 from vllm_worker.jobs.request import Json, Output
@@ -25,8 +25,8 @@ class Aggregate:
         if self._log is None:
             self._log = _log_for(output)
         self._log.add(output)
-        if self._log.size > limits.MAX_RESULT_BYTES:
-            raise limits.result_too_large()
+        if self._log.size > size_limits.MAX_RESULT_BYTES:
+            raise size_limits.result_too_large()
 
     def outputs(self) -> list[Output]:
         return self._log.outputs() if self._log else []

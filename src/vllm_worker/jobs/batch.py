@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_worker.jobs import limits
+from vllm_worker.jobs import size_limits
 from vllm_worker.jobs.layers import SHAPE_FIELDS, as_fields, flatten_job
 from vllm_worker.jobs.parse import as_job
 from vllm_worker.jobs.refusals import invalid
@@ -54,8 +54,8 @@ def read_batch(job_input: object, context: JobContext, *, stream: bool | None) -
     if not items:
         raise invalid('"batch" is empty.', "Give it a list of prompts, or of job inputs.")
     context.limits.check("max_job_sequences", len(items), "items in its batch")
-    context.limits.check("max_job_values", limits.check_values(items), "values")
-    shared_bytes = len(items) * len(limits.encode_body(job, context.limits))
+    context.limits.check("max_job_values", size_limits.check_values(items), "values")
+    shared_bytes = len(items) * len(size_limits.encode_body(job, context.limits))
     context.limits.check("max_job_bytes", shared_bytes, "bytes, if each item has the shared fields")
     warnings: list[str] = []
     job = flatten_job(job, warnings)

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from vllm_worker.jobs import limits, sse
+from vllm_worker.jobs import size_limits, sse
 from vllm_worker.jobs.presenter import Presenter
 from vllm_worker.jobs.request import JobContext, Json, Request
 
@@ -44,8 +44,8 @@ class ChatList(Presenter):
         if isinstance(output, dict):
             self._size += len(msgspec.json.encode(output["choices"]))
             self._choices += self._renumbered(prompt, output)["choices"]
-            if self._size > limits.MAX_RESULT_BYTES:
-                raise limits.result_too_large()
+            if self._size > size_limits.MAX_RESULT_BYTES:
+                raise size_limits.result_too_large()
             return
         if not self.status:
             self.start(200, "text/event-stream")

@@ -4,10 +4,10 @@ import json
 import re
 from typing import Any
 
-from vllm_worker.job_limits import JobLimits, exceeded
-from vllm_worker.jobs.limits import too_deep
 from vllm_worker.jobs.refusals import invalid
 from vllm_worker.jobs.request import JobContext
+from vllm_worker.jobs.size_limits import too_deep
+from vllm_worker.limits import JobLimits, exceeded
 
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"', re.DOTALL)
 

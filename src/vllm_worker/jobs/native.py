@@ -5,12 +5,12 @@ from typing import Any
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import WorkerError
-from vllm_worker.jobs.fitting import fit_to_route
 from vllm_worker.jobs.layers import SHAPE_FIELDS, flatten_job
 from vllm_worker.jobs.leniency import drop_unknown_model, fit_max_tokens
 from vllm_worker.jobs.prompt_lists import check_prompt_list
 from vllm_worker.jobs.refusals import invalid, refuse, unknown_field
 from vllm_worker.jobs.request import CHAT, COMPLETIONS, JobContext, Json
+from vllm_worker.jobs.route_fields import fit_to_route
 from vllm_worker.jobs.spellings import MEANINGS
 from vllm_worker.jobs.system_prompt import take_system_prompt, with_system_prompt
 from vllm_worker.jobs.values import as_type, unquote

@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 from vllm_worker.codes import Code
-from vllm_worker.jobs import limits
-from vllm_worker.jobs.fitting import check_streamable, fields_of, fit_to_route
+from vllm_worker.jobs import size_limits
 from vllm_worker.jobs.json_text import read_json
 from vllm_worker.jobs.layers import ROUTE_FIELDS, as_fields, flatten_body, flatten_job, overlay
 from vllm_worker.jobs.native import read_native
 from vllm_worker.jobs.prompt_lists import check_prompt_list
 from vllm_worker.jobs.refusals import nearest, refuse, unknown_field
 from vllm_worker.jobs.request import AUDIO, CHAT, COMPLETIONS, RESPONSES, JobContext, Json, Request
+from vllm_worker.jobs.route_fields import check_streamable, fields_of, fit_to_route
 from vllm_worker.jobs.routes import INFERENCE_ROUTES, Target, find_target
 from vllm_worker.jobs.values import as_object, as_type, unquote
 
@@ -32,7 +32,7 @@ def parse_job(job_input: object, context: JobContext, *, stream: bool | None = N
     `stream=False` asks for a whole reply whatever the input says. True makes a stream the
     default of a native job; a route's body is an API's own, and keeps that API's default.
     """
-    values = limits.check_values(job_input)
+    values = size_limits.check_values(job_input)
     context.limits.check("max_job_values", values, "values")
     job = as_job(job_input)
     if job.get("openai_route") or job.get("openai_input"):
@@ -52,7 +52,7 @@ def parse_http(method: str, path: str, query: str, body: bytes, context: JobCont
     if not body or is_upload or target.route not in INFERENCE_ROUTES:
         return replace(_request(target, None, context), body=body)
     fields = read_json(body, context)
-    context.limits.check("max_job_values", limits.check_values(fields), "values")
+    context.limits.check("max_job_values", size_limits.check_values(fields), "values")
     return _with_body(target, as_fields("body", fields), {}, context, stream=None)
 
 
@@ -73,10 +73,12 @@ def _native(job: Json, context: JobContext, stream: bool | None) -> Request:
         hide_usage = _ask_for_usage(body, route)
     request = _request(target, body, context, hide_usage=hide_usage)
     if native.chats:
-        prompts, _ = limits.count_sequences(body | {"prompt": native.chats}, route, context.limits)
+        prompts, _ = size_limits.count_sequences(
+            body | {"prompt": native.chats}, route, context.limits
+        )
         context.limits.check("max_job_bytes", prompts * len(request.body), "bytes, as chats")
         chats = tuple(
-            limits.encode_body(
+            size_limits.encode_body(
                 body | {"messages": [*body["messages"], {"role": "user", "content": text}]},
                 context.limits,
             )
@@ -170,14 +172,16 @@ def _ask_for_usage(body: Json, route: str) -> bool:
 def _request(
     target: Target, body: Json | None, context: JobContext, *, hide_usage: bool = False
 ) -> Request:
-    prompts, choices_per_prompt = limits.count_sequences(body or {}, target.route, context.limits)
-    messages = limits.count_messages(body or {}, context.limits)
+    prompts, choices_per_prompt = size_limits.count_sequences(
+        body or {}, target.route, context.limits
+    )
+    messages = size_limits.count_messages(body or {}, context.limits)
     return Request(
         method=target.method,
         path=target.path,
         query=target.query,
         route=target.route,
-        body=b"" if body is None else limits.encode_body(body, context.limits),
+        body=b"" if body is None else size_limits.encode_body(body, context.limits),
         model=model if isinstance(model := (body or {}).get("model"), str) else target.model,
         has_tools=bool((body or {}).get("tools")),
         prompts=prompts,

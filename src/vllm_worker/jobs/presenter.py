@@ -6,7 +6,7 @@ import msgspec
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.jobs import engine_errors, limits, sse
+from vllm_worker.jobs import engine_errors, size_limits, sse
 from vllm_worker.jobs.event_stream import EventStream
 from vllm_worker.jobs.request import (
     AUDIO,
@@ -25,7 +25,7 @@ from vllm_worker.jobs.whole_reply import Usage, read_usage, whole_output
 # Escaping at most triples UTF-8, so a batch of this size fits a chunk without being measured,
 # even beside what a native stream has held back.
 _BATCH_BYTES = 250_000 - MOST_HELD_BYTES
-_SLICE_CHARACTERS = limits.MAX_CHUNK_BYTES // len(r"\ud83d\ude00") - 1
+_SLICE_CHARACTERS = size_limits.MAX_CHUNK_BYTES // len(r"\ud83d\ude00") - 1
 
 # Each holds a bare quote or line break, which generated text inside a JSON string cannot.
 _ABORTED = b'"finish_reason":"abort"'
@@ -55,7 +55,7 @@ class Presenter:
         self._stream: TokenStream | EventStream | None = None
         self._awaited = _LAST_EVENTS.get(request.route)  # None once a stream is complete
         self._buffer = bytearray()
-        self._bound = limits.MAX_RESULT_BYTES
+        self._bound = size_limits.MAX_RESULT_BYTES
         self._ended = False
         self._closed = False
         self._error: WorkerError | None = None
@@ -75,7 +75,7 @@ class Presenter:
         self.status, self._content_type, self.headers = status, content_type, headers
         if status != 200 or not content_type.startswith("text/event-stream"):
             return
-        self._bound = limits.MAX_BACKLOG_BYTES
+        self._bound = size_limits.MAX_BACKLOG_BYTES
         request, context = self.request, self._context
         if request.native and context.native_stream_format == "tokens":
             self._stream = TokenStream(request)
@@ -117,7 +117,7 @@ class Presenter:
 
     def _take_whole(self, outputs: list[Output]) -> None:
         if self.overflowed:
-            raise limits.result_too_large()
+            raise size_limits.result_too_large()
         if not self._ended:
             return
         if not self.status:
@@ -170,9 +170,9 @@ def _present(stream: TokenStream | EventStream, batch: bytes) -> list[Output]:
         raise engine_errors.cut_short() from None
     if output is None:
         return []
-    if len(batch) <= _BATCH_BYTES or limits.fits_chunk(output):
+    if len(batch) <= _BATCH_BYTES or size_limits.fits_chunk(output):
         return [output]
     if not isinstance(output, str):
-        raise limits.result_too_large("One event of the stream", limits.MAX_CHUNK_BYTES)
+        raise size_limits.result_too_large("One event of the stream", size_limits.MAX_CHUNK_BYTES)
     # Readers join the strings, so one huge event can still arrive, in slices.
     return [output[at : at + _SLICE_CHARACTERS] for at in range(0, len(output), _SLICE_CHARACTERS)]

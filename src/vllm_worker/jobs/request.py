@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
-from vllm_worker.job_limits import JobLimits
+from vllm_worker.limits import JobLimits
 
 Json = dict[str, Any]
 Output = Json | list[Any] | str | bytes  # bytes only for HTTP

@@ -3,10 +3,10 @@
 from collections.abc import Container
 from typing import Any
 
-from vllm_worker.job_limits import JobLimits
 from vllm_worker.jobs.request import Json
 from vllm_worker.jobs.spellings import SYSTEM_PROMPT, meaning_of, snake_case
 from vllm_worker.jobs.values import as_type
+from vllm_worker.limits import JobLimits
 
 _OWN_FIELDS = ("system", "instructions")  # of Anthropic's API, and of the Responses API
 

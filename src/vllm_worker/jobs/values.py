@@ -4,9 +4,9 @@ import json
 from collections.abc import Set
 from typing import Any
 
-from vllm_worker.jobs.limits import check_values
 from vllm_worker.jobs.refusals import invalid, quote
 from vllm_worker.jobs.request import Json
+from vllm_worker.jobs.size_limits import check_values
 
 _MOST_QUOTED_VALUES = 200_000  # JSON inside a string has escaped the count of a job's values
 _JSON_TYPES: dict[type, str] = {

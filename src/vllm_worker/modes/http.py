@@ -12,10 +12,10 @@ from vllm_worker.modes.http_app import HttpApp
 from vllm_worker.modes.http_body import STALL_SECONDS
 from vllm_worker.modes.http_lobby import STARTING, Lobby
 from vllm_worker.modes.lifetime import exit_on_stop_signal, finish_on_stop_signal
-from vllm_worker.program import Program
+from vllm_worker.serving.program import Program
+from vllm_worker.serving.worker import Worker
 from vllm_worker.settings import Settings, check_listener
 from vllm_worker.startup.starter import Starter
-from vllm_worker.worker import Worker
 
 logger = logging.getLogger(__name__)
 

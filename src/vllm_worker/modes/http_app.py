@@ -5,7 +5,6 @@ import contextlib
 import itertools
 from http import HTTPStatus
 
-from vllm_worker import awake
 from vllm_worker.codes import Code
 from vllm_worker.engine.call import Headers, Message, Receive, Send
 from vllm_worker.errors import Blame, WorkerError, internal_error
@@ -13,8 +12,9 @@ from vllm_worker.jobs import Output, Relay, parse_http
 from vllm_worker.modes.http_access import for_anyone, refusal_of
 from vllm_worker.modes.http_body import read_body
 from vllm_worker.modes.http_lobby import error_body
-from vllm_worker.running_job import JobEnded, RunningJob
-from vllm_worker.worker import Worker
+from vllm_worker.serving.running_job import JobEnded, RunningJob
+from vllm_worker.serving.worker import Worker
+from vllm_worker.system import timers
 
 _LAST_WORDS_SECONDS = 5
 _SECONDS_TO_FINISH_SENDING = 2
@@ -95,7 +95,7 @@ class HttpApp:
         finally:
             self._jobs.discard(job)
         with contextlib.suppress(TimeoutError):  # the client has stopped reading
-            async with awake.timeout(_LAST_WORDS_SECONDS if failure else None):
+            async with timers.timeout(_LAST_WORDS_SECONDS if failure else None):
                 if failure:
                     await client.fail(failure, job)
                 await client.close()

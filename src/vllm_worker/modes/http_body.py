@@ -2,12 +2,12 @@
 
 import tempfile
 
-from vllm_worker import awake
 from vllm_worker.codes import Code
 from vllm_worker.engine.call import Headers, Receive
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.job_limits import JobLimits
-from vllm_worker.running_job import JobEnded
+from vllm_worker.limits import JobLimits
+from vllm_worker.serving.running_job import JobEnded
+from vllm_worker.system import timers
 
 STALL_SECONDS = 60
 BODY_SECONDS = 300
@@ -20,10 +20,10 @@ async def read_body(receive: Receive, headers: Headers, limits: JobLimits) -> by
     try:
         # Unfinished bodies wait on disk, so that any number of them takes little memory.
         with tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES) as body:
-            async with awake.timeout(BODY_SECONDS):
+            async with timers.timeout(BODY_SECONDS):
                 more = True
                 while more:
-                    async with awake.timeout(STALL_SECONDS):
+                    async with timers.timeout(STALL_SECONDS):
                         message = await receive()
                     if message["type"] == "http.disconnect":
                         raise JobEnded

@@ -17,12 +17,13 @@ from pathlib import Path
 from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
-from vllm_worker import environment, runpod_queue
-from vllm_worker.disk import write_atomically
+from vllm_worker import runpod_queue
 from vllm_worker.errors import WorkerError
-from vllm_worker.handling import Handling, Job
-from vllm_worker.logs import configure_logging
-from vllm_worker.processes import die_with_parent
+from vllm_worker.serving.job_runner import Job, JobRunner
+from vllm_worker.system import environment
+from vllm_worker.system.disk import write_atomically
+from vllm_worker.system.logs import configure_logging
+from vllm_worker.system.processes import die_with_parent
 
 logger = logging.getLogger(__spec__.name)  # which is the same when it runs as a program
 
@@ -43,7 +44,7 @@ async def tell_one_job(error: WorkerError, local_dir: Path | None) -> None:
     async def no_worker() -> NoReturn:
         raise error
 
-    handling = Handling(lambda _: None, no_worker, is_stock=True)
+    handling = JobRunner(lambda _: None, no_worker, is_stock=True)
 
     def run_job(job: Job) -> AsyncGenerator[Any, None]:
         taken.set()

@@ -9,10 +9,10 @@ from typing import Any, NoReturn
 
 import uvloop
 
-from vllm_worker import fork_safety
-from vllm_worker.logs import configure_logging
-from vllm_worker.processes import exit_now, tie_forks_to_parent
 from vllm_worker.runpod_queue import keep_outputs_out_of_the_log
+from vllm_worker.system import fork_safety
+from vllm_worker.system.logs import configure_logging
+from vllm_worker.system.processes import exit_now, tie_forks_to_parent
 
 logger = logging.getLogger(__name__)
 

@@ -8,16 +8,16 @@ import sys
 from pathlib import Path
 from typing import Any, TextIO
 
-from vllm_worker import environment
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.handling import Handling
 from vllm_worker.modes.lifetime import exit_on_stop_signal
 from vllm_worker.privacy.tracebacks import LOCAL_RUN
-from vllm_worker.program import Program
 from vllm_worker.runpod_queue import Result
+from vllm_worker.serving.job_runner import JobRunner
+from vllm_worker.serving.program import Program
 from vllm_worker.startup.starter import Starter
-from vllm_worker.text import decode_text
+from vllm_worker.system import environment
+from vllm_worker.system.text import decode_text
 
 DEFAULT_FILE = "test_input.json"
 _EXAMPLE = """python handler.py --test_input '{"input": {"prompt": "Hello"}}'"""
@@ -94,7 +94,7 @@ async def _run(program: Program, job: dict[str, Any]) -> dict[str, Any]:
     await starter.ready()
     # vLLM's throughput figures and the job's log line would land in the middle of the text.
     logging.getLogger("vllm.v1.metrics.loggers").setLevel(logging.WARNING)
-    handling = Handling(program.handler, starter.ready, program.is_stock, logs_jobs=False)
+    handling = JobRunner(program.handler, starter.ready, program.is_stock, logs_jobs=False)
     aggregate = handling.new_aggregate()
     print(file=sys.stderr)
     try:

@@ -9,13 +9,13 @@ from typing import Any
 from vllm_worker import runpod_queue
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.handling import Handling
 from vllm_worker.modes.last_job import tell_one_job, tell_one_job_from_a_new_process
 from vllm_worker.modes.lifetime import exit_on_stop_signal, finish_on_stop_signal
 from vllm_worker.modes.stream_notices import notice_for
-from vllm_worker.processes import keep_connections_from_forks
-from vllm_worker.program import Program
+from vllm_worker.serving.job_runner import JobRunner
+from vllm_worker.serving.program import Program
 from vllm_worker.startup.starter import Starter
+from vllm_worker.system.processes import keep_connections_from_forks
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ _SECONDS_BETWEEN_REFUSALS = 3.0
 async def work_queue(program: Program) -> int:
     exit_on_stop_signal(0)
     starter = Starter(program, takes_queue_jobs=True)
-    handling = Handling(program.handler, starter.ready, program.is_stock)
+    handling = JobRunner(program.handler, starter.ready, program.is_stock)
     stop = asyncio.Event()
 
     async def take_jobs(**options: Any) -> None:

@@ -8,19 +8,21 @@ import threading
 from collections.abc import AsyncGenerator, Callable
 from typing import Any, NoReturn
 
-from vllm_worker import environment, runpod_queue, user_code
+from vllm_worker import runpod_queue
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.facts import load_facts
-from vllm_worker.handling import Handling, Job
 from vllm_worker.modes.lifetime import prepare_process
 from vllm_worker.modes.stream_notices import notice_for
-from vllm_worker.processes import exit_now, keep_connections_from_forks
-from vllm_worker.program import Program
 from vllm_worker.runpod_queue import Result, Slots
+from vllm_worker.serving import user_code
+from vllm_worker.serving.job_runner import Job, JobRunner
+from vllm_worker.serving.program import Program
+from vllm_worker.serving.worker import Worker
 from vllm_worker.settings import load_settings
 from vllm_worker.startup.starter import Starter
-from vllm_worker.worker import Worker
+from vllm_worker.system import environment
+from vllm_worker.system.processes import exit_now, keep_connections_from_forks
+from vllm_worker.vllm_facts.facts import load_facts
 
 # Time for the SDK to report the failed jobs of a lost engine.
 _GRACE_SECONDS = 3
@@ -77,7 +79,7 @@ async def _ready(starter: Starter) -> Worker:
 
 def run_stock_job(handler: Callable[[Any], Any], job: Job) -> AsyncGenerator[Any, None]:
     ready = functools.partial(_ready, current_starter())
-    return Handling(handler, ready, is_stock=True).run_job(job)
+    return JobRunner(handler, ready, is_stock=True).run_job(job)
 
 
 def run_on_sdk_loop(program: Program) -> NoReturn:
@@ -98,7 +100,7 @@ def run_on_sdk_loop(program: Program) -> NoReturn:
 async def _outputs(program: Program, slots: Slots, job: Job) -> AsyncGenerator[Any, None]:
     try:
         ready = functools.partial(_ready, current_starter(program))
-        handling = Handling(program.handler, ready, program.is_stock)
+        handling = JobRunner(program.handler, ready, program.is_stock)
         async with slots.holding(), contextlib.aclosing(handling.run_job(job)) as outputs:
             async for output in outputs:
                 yield output.as_returned() if isinstance(output, Result) else output

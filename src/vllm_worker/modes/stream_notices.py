@@ -3,8 +3,8 @@
 from typing import Any
 
 from vllm_worker.errors import WorkerError
-from vllm_worker.running_job import current_job
 from vllm_worker.runpod_queue import Notice, notice_like
+from vllm_worker.serving.running_job import current_job
 
 
 def notice_for(output: Any, error: WorkerError) -> Notice:

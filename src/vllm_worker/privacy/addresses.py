@@ -4,8 +4,8 @@ import ipaddress
 import re
 import socket
 
-from vllm_worker import environment
 from vllm_worker.privacy.secrets import MASK
+from vllm_worker.system import environment
 
 # "bucket" is that of the examples in our hints.
 _PUBLIC_HOSTS = re.compile(

@@ -57,6 +57,6 @@ def is_plain(name: str, value: str) -> bool:
 @functools.cache
 def _of_vllm() -> tuple[frozenset[str], frozenset[str]]:
     """The flags that take a switch, a number or one of some words; and vLLM's own variables."""
-    facts = json.loads((Path(__file__).parents[1] / "image_facts.json").read_bytes())
+    facts = json.loads((Path(__file__).parents[1] / "vllm_facts/image_facts.json").read_bytes())
     typed = [f for f in facts["flags"] if f["choices"] or f["kind"] in ("bool", "int", "float")]
     return frozenset(flag["name"].upper() for flag in typed), frozenset(facts["variables"])

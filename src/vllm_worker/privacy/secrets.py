@@ -7,8 +7,8 @@ import shlex
 from collections.abc import Iterator
 from urllib.parse import quote, unquote
 
-from vllm_worker import environment
 from vllm_worker.privacy.plain_variables import is_plain
+from vllm_worker.system import environment
 
 MASK = "***"
 _ARGUMENTS = "VLLM_EXTRA_ARGS"

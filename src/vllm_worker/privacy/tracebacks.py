@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Iterable, Iterator
 from types import CodeType, TracebackType
 
-from vllm_worker import environment
+from vllm_worker.system import environment
 
 # Set for a run on the owner's own machine, where the only caller is the owner.
 LOCAL_RUN = "_WORKER_LOCAL_RUN"

@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from vllm_worker import awake
 from vllm_worker.runpod_queue import slots
 from vllm_worker.runpod_queue.delivery import Aggregate, Delivery, Outputs
 from vllm_worker.runpod_queue.intake import Unread, read_jobs
@@ -16,6 +15,7 @@ from vllm_worker.runpod_queue.notices import NewNotice, notice_like
 from vllm_worker.runpod_queue.posts import describe_failure, status_of
 from vllm_worker.runpod_queue.sdk import Sdk
 from vllm_worker.runpod_queue.sender import Sender
+from vllm_worker.system import timers
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -138,7 +138,7 @@ class _JobLoop:
 
         reply = None
         with contextlib.suppress(TimeoutError):
-            async with awake.timeout(idle_exit) as keep_waiting:
+            async with timers.timeout(idle_exit) as keep_waiting:
                 while not reply:
                     await self._slots.wait_until_free()  # jobs may be back from waiting
                     reply = await self._poll("job intake", take, _TAKE_PERIOD)
@@ -200,7 +200,7 @@ class _JobLoop:
         started = time.monotonic()
         try:
             # After a long pause the connection may be dead, or may hold a job: it gets a moment.
-            async with awake.timeout(_LAST_CALL_SECONDS, after=_POLL_SECONDS) as keep:
+            async with timers.timeout(_LAST_CALL_SECONDS, after=_POLL_SECONDS) as keep:
                 reply = await request(keep)
         except TimeoutError:
             reply = None

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from typing import Any
 
-from vllm_worker import awake
+from vllm_worker.system import timers
 
 _CONNECT_SECONDS = 10.0
 _HEADERS = {"charset": "utf-8", "Content-Type": "application/x-www-form-urlencoded"}
@@ -21,7 +21,7 @@ class Posts:
         self._stream_url, self._done_url = http.JOB_STREAM_URL, http.JOB_DONE_URL
         self._new_session = client.AsyncClientSession
         self._timeout = client.ClientTimeout(total=None, connect=_CONNECT_SECONDS)
-        self._pauses = awake.PauseCounter()
+        self._pauses = timers.PauseCounter()
         self._failures = 0
         # A session for each connection, with the era in which it was opened.
         self._idle: list[tuple[Any, int]] = []

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from vllm_worker import awake, environment
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.runpod_queue.posts import Posts
+from vllm_worker.system import environment, timers
 
 TESTED_VERSIONS = frozenset({"1.12.0"})
 _STALL_SECONDS = 60.0
@@ -116,7 +116,7 @@ class Sdk:
             on_reply()
             parts: list[bytes] = []
             while True:
-                async with awake.timeout(_STALL_SECONDS):
+                async with timers.timeout(_STALL_SECONDS):
                     if not (part := await reply.content.readany()):
                         break
                 parts.append(part)

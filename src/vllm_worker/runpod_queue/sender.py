@@ -7,11 +7,11 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from vllm_worker import awake
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.runpod_queue.notices import NewNotice
 from vllm_worker.runpod_queue.posts import Posts, describe_failure, may_have_arrived, was_refused
+from vllm_worker.system import timers
 
 logger = logging.getLogger(__name__)
 
@@ -104,7 +104,7 @@ class Sender:
         if self._before_post:
             await self._before_post("stopPod" in data)
         try:
-            async with awake.timeout(self._patience):
+            async with timers.timeout(self._patience):
                 await self._retry(post, body, once)
         except TimeoutError:
             self._patience = _LAST_TRY_SECONDS
@@ -118,7 +118,7 @@ class Sender:
         for attempt, pause in enumerate(itertools.chain(_FIRST_PAUSES, itertools.repeat(_PAUSE))):
             try:
                 # A connection that died unnoticed would otherwise use up all the patience.
-                async with awake.timeout(_POST_SECONDS + len(body) / _SLOWEST_BYTES_PER_SECOND):
+                async with timers.timeout(_POST_SECONDS + len(body) / _SLOWEST_BYTES_PER_SECOND):
                     await post(self._job_id, body)
                 return
             except Exception as error:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from vllm_worker.facts import Facts
+from vllm_worker.vllm_facts.facts import Facts
 
 
 def to_argv(flags: Mapping[str, Any], facts: Facts) -> list[str]:

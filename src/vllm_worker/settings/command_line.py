@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from vllm_worker.facts import Flag
 from vllm_worker.settings.draft import Draft
 from vllm_worker.settings.legacy import IGNORED, TRANSLATED
 from vllm_worker.settings.names import CONFIG_FILE, EXTRA_ARGS, is_listener_flag
 from vllm_worker.settings.values import BadValue, nearest, parse_json
-from vllm_worker.text import decode_text
+from vllm_worker.system.text import decode_text
+from vllm_worker.vllm_facts.facts import Flag
 
 _OPTION = re.compile(r"--?[A-Za-z]")
 _LARGEST_FILE = 1 << 20

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from vllm_worker.facts import Facts, Flag
-from vllm_worker.flag_names import FlagName
 from vllm_worker.privacy.plain_variables import is_plain
 from vllm_worker.settings.lora import parse_lora_modules
 from vllm_worker.settings.values import BadValue, convert
-from vllm_worker.variable_text import clean
+from vllm_worker.system.variable_text import clean
+from vllm_worker.vllm_facts.facts import Facts, Flag
+from vllm_worker.vllm_facts.flag_names import FlagName
 
 _LONGEST_SHOWN = 200
 # vLLM reads "any string" here, but without a plugin it refuses all but its own, and late.

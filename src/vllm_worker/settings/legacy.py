@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from vllm_worker.facts import Flag
-from vllm_worker.flag_names import FlagName
 from vllm_worker.settings.draft import Draft
 from vllm_worker.settings.values import COUNT, TEXT
-from vllm_worker.variable_text import clean
+from vllm_worker.system.variable_text import clean
+from vllm_worker.vllm_facts.facts import Flag
+from vllm_worker.vllm_facts.flag_names import FlagName
 
 _SPECULATIVE_KEYS = {
     "SPECULATIVE_METHOD": "method",

@@ -6,27 +6,27 @@ from pathlib import Path
 from typing import Any
 
 from vllm_worker.codes import Code
-from vllm_worker.disk import looks_writable
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.facts import Facts
-from vllm_worker.flag_names import FlagName
-from vllm_worker.local_disk import default_local_cache_dir, temporary_cache_dir
 from vllm_worker.settings import command_line, legacy, names
 from vllm_worker.settings.chat_template import load_chat_template
 from vllm_worker.settings.draft import Draft
 from vllm_worker.settings.hub_url import split_hub_url
-from vllm_worker.settings.limits import LIMIT_VARIABLES, read_limits
+from vllm_worker.settings.limit_variables import LIMIT_VARIABLES, read_limits
 from vllm_worker.settings.model import OWN_VARIABLES, Settings
 from vllm_worker.settings.own import ALSO_FLAGS, read_own, repo_on_main, token
 from vllm_worker.settings.parsers import settle_parsers
 from vllm_worker.settings.paths import follow_pod_paths
 from vllm_worker.settings.values import TEXT, BadValue
-from vllm_worker.variable_text import (
+from vllm_worker.system.disk import looks_writable
+from vllm_worker.system.local_disk import default_local_cache_dir, temporary_cache_dir
+from vllm_worker.system.variable_text import (
     is_blank,
     is_service_link,
     misleading_variables,
     usable_variables,
 )
+from vllm_worker.vllm_facts.facts import Facts
+from vllm_worker.vllm_facts.flag_names import FlagName
 
 DEFAULT_LOCAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm_worker.settings.hub_url import split_hub_url
 from vllm_worker.settings.values import BadValue, nearest, parse_json
-from vllm_worker.variable_text import clean, is_blank
+from vllm_worker.system.variable_text import clean, is_blank
 
 _KEYS = ("name", "path", "base_model_name", "is_3d_lora_weight")
 _QUOTED = r"""(?:'[^']*'|"[^"]*")"""

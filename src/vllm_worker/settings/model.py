@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr
 
-from vllm_worker.facts import Flag
-from vllm_worker.job_limits import JobLimits
-from vllm_worker.local_disk import default_local_cache_dir
+from vllm_worker.limits import JobLimits
 from vllm_worker.settings.values import COUNT, TEXT
+from vllm_worker.system.local_disk import default_local_cache_dir
+from vllm_worker.vllm_facts.facts import Flag
 
 _LIST = Flag("list", "str", words="many")
 _SWITCH = Flag("switch", "bool")

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 
-from vllm_worker.facts import Facts
-from vllm_worker.flag_names import FlagName
 from vllm_worker.settings.legacy import IGNORED
+from vllm_worker.vllm_facts.facts import Facts
+from vllm_worker.vllm_facts.flag_names import FlagName
 
 # worker-vllm's names. Each wins over the flag's own.
 ALIASES = {

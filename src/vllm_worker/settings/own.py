@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from vllm_worker.flag_names import FlagName
 from vllm_worker.settings.draft import Draft, describe_fault
 from vllm_worker.settings.hub_url import split_hub_url
 from vllm_worker.settings.model import OWN_VARIABLES
 from vllm_worker.settings.paths import lora_source
 from vllm_worker.settings.values import BadValue, convert
+from vllm_worker.vllm_facts.flag_names import FlagName
 
 # Fields of Settings that vLLM's spelling of flags can set too.
 ALSO_FLAGS = (FlagName.MODEL, FlagName.HF_TOKEN)

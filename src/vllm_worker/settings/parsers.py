@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from vllm_worker.flag_names import FlagName
 from vllm_worker.settings.draft import Draft
+from vllm_worker.vllm_facts.flag_names import FlagName
 
 
 def settle_parsers(draft: Draft) -> dict[str, Any]:

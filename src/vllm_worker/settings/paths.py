@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from vllm_worker.flag_names import FlagName
 from vllm_worker.settings.draft import Draft
 from vllm_worker.settings.values import BadValue
+from vllm_worker.vllm_facts.flag_names import FlagName
 
 _POD_MOUNT = "/workspace/"
 _HUB_PATTERN = re.compile(r"[\w.*?-]+(/[\w.*?-]+)+", re.ASCII)

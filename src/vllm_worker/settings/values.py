@@ -10,9 +10,9 @@ from difflib import get_close_matches
 from fractions import Fraction
 from typing import Any
 
-from vllm_worker.facts import Flag
-from vllm_worker.flag_names import FlagName
-from vllm_worker.variable_text import BLANK_WORDS, clean
+from vllm_worker.system.variable_text import BLANK_WORDS, clean
+from vllm_worker.vllm_facts.facts import Flag
+from vllm_worker.vllm_facts.flag_names import FlagName
 
 _TRUE = ("true", "1", "yes", "y", "on")
 _FALSE = ("false", "0", "no", "n", "off")

@@ -5,9 +5,9 @@ from typing import Any
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.flag_names import FlagName
 from vllm_worker.sizing.config import Config, count, section, text_model
 from vllm_worker.sizing.overrides import with_overrides
+from vllm_worker.vllm_facts.flag_names import FlagName
 
 _LENGTH_KEYS = (
     *("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "model_max_length"),

@@ -6,11 +6,11 @@ The overheads are fitted to the measurements of llm-d's capacity planner; see do
 import bisect
 from dataclasses import dataclass
 
-from vllm_worker.flag_names import FlagName
 from vllm_worker.sizing.config import Config, Flags, count, text_model
 from vllm_worker.sizing.kv_cache import KvCache, kv_cache
 from vllm_worker.sizing.layer_kinds import with_defaults
 from vllm_worker.sizing.weights import bytes_a_number
+from vllm_worker.vllm_facts.flag_names import FlagName
 
 GIB = 2**30
 _SAMPLER_BYTES_A_LOGIT, _SAMPLER_BYTES = 14.5, 0.12 * GIB

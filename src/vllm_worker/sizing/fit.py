@@ -7,7 +7,6 @@ from typing import Any
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.flag_names import FlagName
 from vllm_worker.sizing.config import Config, Flags, expert_count, quantization, text_model
 from vllm_worker.sizing.parallel import tensor_parallel_size
 from vllm_worker.sizing.weights import (
@@ -17,6 +16,7 @@ from vllm_worker.sizing.weights import (
     growth,
     loaded_bytes,
 )
+from vllm_worker.vllm_facts.flag_names import FlagName
 
 # vLLM skips some of what a checkpoint holds: a tied output layer, layers that predict ahead.
 _LOADED_SHARE = 0.9

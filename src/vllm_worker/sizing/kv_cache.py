@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_worker.flag_names import FlagName
 from vllm_worker.sizing.config import Config, Flags, count, quantization, section, text_model
 from vllm_worker.sizing.layer_kinds import FULL, NONE, SLIDING, STATE, layer_kinds, with_defaults
 from vllm_worker.sizing.weights import bytes_a_number
+from vllm_worker.vllm_facts.flag_names import FlagName
 
 _HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads")
 _WIDTH = ("hidden_size", "n_embd", "d_model", "dim")

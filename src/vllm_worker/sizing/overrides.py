@@ -4,8 +4,8 @@ import copy
 from collections.abc import Mapping
 from typing import Any, cast
 
-from vllm_worker.flag_names import FlagName
 from vllm_worker.sizing.config import Config, Flags, section, text_model
+from vllm_worker.vllm_facts.flag_names import FlagName
 
 _ROPE = ("rope_scaling", "rope_parameters")
 

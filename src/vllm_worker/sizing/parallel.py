@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from vllm_worker.flag_names import FlagName
 from vllm_worker.sizing.config import Config, count, expert_count, quantization, section, text_model
+from vllm_worker.vllm_facts.flag_names import FlagName
 
 _HEAD_KEYS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads")
 _KV_HEAD_KEYS = ("num_key_value_heads", "num_kv_heads", "n_head_kv", "n_kv_heads")

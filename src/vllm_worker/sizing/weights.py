@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_worker.flag_names import FlagName
 from vllm_worker.sizing.config import Config, Flags, count, quantization, stored_dtype, text_model
+from vllm_worker.vllm_facts.flag_names import FlagName
 
 Header = Mapping[str, Any]  # of a safetensors file
 

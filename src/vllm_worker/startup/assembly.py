@@ -4,21 +4,21 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from vllm_worker import __version__
-from vllm_worker.adapter_pool import AdapterPool
-from vllm_worker.environment import is_switched_on
-from vllm_worker.facts import Facts
-from vllm_worker.flag_names import FlagName
 from vllm_worker.jobs import JobContext
 from vllm_worker.jobs.routes import INFERENCE_ROUTES
 from vllm_worker.privacy.secrets import MASK
+from vllm_worker.serving.adapter_pool import AdapterPool
+from vllm_worker.serving.worker import Worker
 from vllm_worker.settings import Settings
 from vllm_worker.startup.cluster import Cluster
-from vllm_worker.startup.files import Files
-from vllm_worker.startup.model_files import Models, access_for
+from vllm_worker.startup.models.model_files import Models, access_for
+from vllm_worker.startup.models.preparation import Files
 from vllm_worker.startup.parsers import Parsers
 from vllm_worker.startup.phases import Phases
 from vllm_worker.store.adapter_sources import AdapterSources, Base
-from vllm_worker.worker import Worker
+from vllm_worker.system.environment import is_switched_on
+from vllm_worker.vllm_facts.facts import Facts
+from vllm_worker.vllm_facts.flag_names import FlagName
 
 if TYPE_CHECKING:
     from vllm_worker.engine.async_engine import Engine

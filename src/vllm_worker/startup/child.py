@@ -6,11 +6,11 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-from vllm_worker import fork_safety
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.logs import configure_logging
-from vllm_worker.processes import die_with_parent
+from vllm_worker.system import fork_safety
+from vllm_worker.system.logs import configure_logging
+from vllm_worker.system.processes import die_with_parent
 
 logger = logging.getLogger(__name__)
 

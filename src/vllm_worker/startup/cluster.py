@@ -19,9 +19,9 @@ from typing import Any, NoReturn
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.flag_names import FlagName
 from vllm_worker.privacy.addresses import owner_only
-from vllm_worker.processes import NewProcesses, exit_now
+from vllm_worker.system.processes import NewProcesses, exit_now
+from vllm_worker.vllm_facts.flag_names import FlagName
 
 logger = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.logs import is_quiet
-from vllm_worker.processes import exit_now, process_age
 from vllm_worker.startup.phases import Phases
+from vllm_worker.system.logs import is_quiet
+from vllm_worker.system.processes import exit_now, process_age
 
 logger = logging.getLogger(__name__)
 

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from vllm_worker.engine.defaults import cpu_dtype, media_cache_for, sequences_for, with_defaults
-from vllm_worker.flag_names import FlagName
-from vllm_worker.host_memory import memory_limit
 from vllm_worker.settings import Settings
 from vllm_worker.sizing import tensor_parallel_size
-from vllm_worker.startup.model_files import Models
+from vllm_worker.startup.models.model_files import Models
+from vllm_worker.system.host_memory import memory_limit
+from vllm_worker.vllm_facts.flag_names import FlagName
 
 logger = logging.getLogger(__name__)
 

@@ -2,8 +2,9 @@
 
 import asyncio
 
-from vllm_worker import fork_safety, runpod_queue
+from vllm_worker import runpod_queue
 from vllm_worker.startup.child import Child, Report
+from vllm_worker.system import fork_safety
 
 
 class FitnessCheck:

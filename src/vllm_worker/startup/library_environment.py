@@ -1,15 +1,15 @@
 """The variables that vLLM and the other libraries must find, worked out from the settings."""
 
-from vllm_worker import environment
 from vllm_worker.engine.device import Device
 from vllm_worker.engine.patches.spare_places import SHARES_ENGINE
 from vllm_worker.engine.variables import PICTURE_LIMIT, engine_variables
-from vllm_worker.flag_names import FlagName
-from vllm_worker.logs import quiet_the_libraries
 from vllm_worker.privacy.tracebacks import LOGS_REQUESTS
 from vllm_worker.settings import Settings
-from vllm_worker.startup.cache import StartupCache
+from vllm_worker.startup.compile_cache.cache import StartupCache
 from vllm_worker.store import Places, writable_environment
+from vllm_worker.system import environment
+from vllm_worker.system.logs import quiet_the_libraries
+from vllm_worker.vllm_facts.flag_names import FlagName
 
 
 def prepare_for_store(settings: Settings, places: Places) -> None:

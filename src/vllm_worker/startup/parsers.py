@@ -9,14 +9,14 @@ from typing import Any
 
 import msgspec
 
-from vllm_worker import environment
 from vllm_worker.engine.parsers.subject import Choice, Subject
 from vllm_worker.errors import WorkerError
-from vllm_worker.facts import Facts, load_facts
-from vllm_worker.flag_names import FlagName
 from vllm_worker.settings import Settings
-from vllm_worker.startup.cache import StartupCache
 from vllm_worker.startup.child import Child, Report
+from vllm_worker.startup.compile_cache.cache import StartupCache
+from vllm_worker.system import environment
+from vllm_worker.vllm_facts.facts import Facts, load_facts
+from vllm_worker.vllm_facts.flag_names import FlagName
 
 logger = logging.getLogger(__name__)
 
@@ -166,6 +166,6 @@ def _topic(subject: Subject) -> object:
 def _try_parsers(subject: Subject, report: Report) -> None:
     # The engine is measuring the GPU's free memory meanwhile.
     environment.write({"CUDA_VISIBLE_DEVICES": ""})
-    from vllm_worker.engine.parsers.choosing import choose
+    from vllm_worker.engine.parsers.choice import choose
 
     report(choose(subject))

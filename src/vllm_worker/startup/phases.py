@@ -1,6 +1,6 @@
 """Where start-up time went."""
 
-from vllm_worker.processes import process_age
+from vllm_worker.system.processes import process_age
 
 
 class Phases:

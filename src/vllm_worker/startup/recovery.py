@@ -8,10 +8,10 @@ from typing import Any
 from vllm_worker.codes import Code
 from vllm_worker.engine.memory import TooManySequences, next_savings
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.flag_names import FlagName
-from vllm_worker.startup.cache import StartupCache
-from vllm_worker.startup.inputs import Inputs
+from vllm_worker.startup.compile_cache.cache import StartupCache
+from vllm_worker.startup.models.file_state import Inputs
 from vllm_worker.store.audit import MENDING_ROUNDS, ChangedFiles
+from vllm_worker.vllm_facts.flag_names import FlagName
 
 logger = logging.getLogger(__name__)
 

@@ -7,20 +7,21 @@ from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
-from vllm_worker import environment, fork_safety, user_code
 from vllm_worker.engine.cuda_state import is_cuda_open
 from vllm_worker.engine.device import installed_version
 from vllm_worker.engine.versions import check_version
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.facts import load_facts
-from vllm_worker.program import Program
+from vllm_worker.serving import user_code
+from vllm_worker.serving.program import Program
+from vllm_worker.serving.worker import Worker
 from vllm_worker.settings import Settings, flags_despite_faults, load_settings, log_settings
+from vllm_worker.startup.attempt import StartAttempt
 from vllm_worker.startup.cluster import Cluster
 from vllm_worker.startup.deadline import deadline
 from vllm_worker.startup.phases import Phases
 from vllm_worker.startup.recovery import HOST_PAUSES, Recovery
-from vllm_worker.startup.sequence import Sequence
-from vllm_worker.worker import Worker
+from vllm_worker.system import environment, fork_safety
+from vllm_worker.vllm_facts.facts import load_facts
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -45,7 +46,7 @@ class Starter:
         self._environ = environment.read()  # as the owner set it; vLLM and we both add to it
         self._settings: Settings | None = None
         self._phases, self._recovery = Phases(), Recovery()
-        self._sequence = Sequence(
+        self._attempt = StartAttempt(
             self._phases, self._recovery, checks_host=takes_queue_jobs, serves_http=serves_http
         )
         self._worker: Worker | None = None
@@ -123,7 +124,7 @@ class Starter:
         alone = not Cluster(settings.flags).has_other_nodes
         while True:
             try:
-                self._worker = await self._sequence.run(settings, self._facts, on_launch)
+                self._worker = await self._attempt.run(settings, self._facts, on_launch)
                 return self._worker
             except WorkerError as error:
                 pause = self._recovery.pause_after(error, pauses, alone=alone)

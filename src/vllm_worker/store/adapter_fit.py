@@ -7,10 +7,10 @@ import re
 from collections.abc import Mapping
 
 from vllm_worker.errors import Blame
+from vllm_worker.store.inventory import Plan
 from vllm_worker.store.measure import weight_headers
 from vllm_worker.store.needs import Fault, faults_error
-from vllm_worker.store.plan import Plan
-from vllm_worker.store.planning import read_config
+from vllm_worker.store.survey import read_config
 from vllm_worker.store.verify import adapter
 
 _HEADER_SECONDS = 5

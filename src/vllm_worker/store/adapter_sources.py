@@ -15,8 +15,8 @@ from pathlib import Path
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.store.cache.destination import FolderDestination
-from vllm_worker.store.download.opening import open_source
 from vllm_worker.store.download.source import Access, Source
+from vllm_worker.store.download.source_choice import open_source
 from vllm_worker.store.download.transfer import Transfer, disk_error
 from vllm_worker.store.listing import Listing
 from vllm_worker.store.needs import Needs, describe_faults

@@ -10,17 +10,17 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from vllm_worker.codes import Code
-from vllm_worker.disk import link_atomically
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.store.download.headers import local_header
 from vllm_worker.store.download.source import NeedsOneStream
+from vllm_worker.store.engine_folder import Resolved
+from vllm_worker.store.inventory import Prepared
 from vllm_worker.store.listing import RemoteFile
 from vllm_worker.store.measure import header_of
-from vllm_worker.store.plan import Prepared
-from vllm_worker.store.presenting import Resolved
 from vllm_worker.store.reference import Folder
 from vllm_worker.store.rewrites import Sighting, sight
 from vllm_worker.store.store import Store
+from vllm_worker.system.disk import link_atomically
 
 logger = logging.getLogger(__name__)
 

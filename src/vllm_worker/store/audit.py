@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import TypeVar
 
 from vllm_worker.codes import Code
-from vllm_worker.disk import format_size
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.store.download.transfer import loading_order
+from vllm_worker.store.inventory import Plan, Prepared
 from vllm_worker.store.needs import Fault, faults_error
-from vllm_worker.store.plan import Plan, Prepared
-from vllm_worker.store.planning import needed_names
 from vllm_worker.store.rewrites import Sighting, sight
+from vllm_worker.store.survey import needed_names
 from vllm_worker.store.verify.hashes import CHANGED, FETCH_RECORDS, HUB_RECORDS
 from vllm_worker.store.verify.markers import KnownFile, Stamp, stamp_of
+from vllm_worker.system.disk import format_size
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from vllm_worker.errors import Blame
 from vllm_worker.store.cache.destination import FolderDestination
-from vllm_worker.store.download.opening import open_source
 from vllm_worker.store.download.selection import follow_index, is_bulk, only_gguf, select_files
 from vllm_worker.store.download.source import Access, Source, matches
+from vllm_worker.store.download.source_choice import open_source
 from vllm_worker.store.download.transfer import Transfer, disk_error
 from vllm_worker.store.listing import Listing, RemoteFile
 from vllm_worker.store.needs import Needs, faults_error

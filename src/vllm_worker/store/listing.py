@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vllm_worker.disk import write_atomically
 from vllm_worker.store.checksum import Checksum, hub_checksum
+from vllm_worker.system.disk import write_atomically
 
 _FORMAT_VERSION = 1
 

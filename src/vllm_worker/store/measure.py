@@ -10,7 +10,7 @@ from typing import Any
 from vllm_worker.errors import WorkerError
 from vllm_worker.store.download.headers import local_header, remote_header
 from vllm_worker.store.download.source import NeedsOneStream
-from vllm_worker.store.plan import Plan
+from vllm_worker.store.inventory import Plan
 
 _READERS = 8
 

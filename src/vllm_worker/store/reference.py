@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_worker.codes import Code
-from vllm_worker.disk import read_text
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.privacy.addresses import owner_only
 from vllm_worker.store.listing import is_safe_name
+from vllm_worker.system.disk import read_text
 
 DEFAULT_REVISION = "main"
 COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")

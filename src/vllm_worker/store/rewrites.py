@@ -12,9 +12,9 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_worker.disk import has_true_files
 from vllm_worker.store.checksum import Checksum
 from vllm_worker.store.verify.markers import RECORDS
+from vllm_worker.system.disk import has_true_files
 
 _COUNTS = Path(RECORDS, "copies-v1")
 

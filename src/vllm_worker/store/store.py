@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
-from vllm_worker.disk import nearest_existing
 from vllm_worker.errors import WorkerError
 from vllm_worker.store.audit import Audit, mending
 from vllm_worker.store.cache.destination import CacheDestination
@@ -15,13 +14,14 @@ from vllm_worker.store.cache.places import Cache, Places
 from vllm_worker.store.download.selection import is_bulk
 from vllm_worker.store.download.source import Access
 from vllm_worker.store.download.transfer import Transfer, check_room, disk_error
+from vllm_worker.store.engine_folder import Resolved, present
+from vllm_worker.store.inventory import Plan, Prepared
 from vllm_worker.store.listing import RemoteFile
 from vllm_worker.store.needs import Needs
-from vllm_worker.store.plan import Plan, Prepared
-from vllm_worker.store.planning import consult_source, look_again, plan_from_disk, with_promises
-from vllm_worker.store.presenting import Resolved, present
 from vllm_worker.store.reference import Reference, Remote, parse_reference
+from vllm_worker.store.survey import consult_source, look_again, plan_from_disk, with_promises
 from vllm_worker.store.verdict import plan_error, warnings_of
+from vllm_worker.system.disk import nearest_existing
 
 logger = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.privacy.addresses import owner_only
 from vllm_worker.store.download.selection import only_gguf
+from vllm_worker.store.inventory import Plan
 from vllm_worker.store.needs import describe_faults, faults_error
-from vllm_worker.store.plan import Plan
 from vllm_worker.store.reference import gguf_refusal
 from vllm_worker.store.verify.fileset import Copy
 from vllm_worker.store.verify.training_folders import nested_model

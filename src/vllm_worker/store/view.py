@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from vllm_worker.disk import link_atomically, remove, write_atomically
 from vllm_worker.store.verify.fileset import scan
+from vllm_worker.system.disk import link_atomically, remove, write_atomically
 
 VIEWS = Path("views", "v1")
 _OWNERS = Path("views", "owners-v1")

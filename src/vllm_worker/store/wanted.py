@@ -8,10 +8,10 @@ from typing import Any
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.facts import Facts
-from vllm_worker.flag_names import FlagName
 from vllm_worker.store.needs import Needs
 from vllm_worker.store.reference import Folder, HubRepo, Reference, Remote, parse_reference
+from vllm_worker.vllm_facts.facts import Facts
+from vllm_worker.vllm_facts.flag_names import FlagName
 
 logger = logging.getLogger(__name__)
 

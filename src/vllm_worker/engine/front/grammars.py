@@ -22,7 +22,7 @@ import psutil
 from vllm_worker.codes import Code
 from vllm_worker.engine.call import current_call
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.job_limits import JobLimits, exceeded
+from vllm_worker.limits import JobLimits, exceeded
 
 # vLLM validates a constraint again on the loop that all jobs share.
 _VALIDATION_SECONDS = 0.5

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
-from vllm_worker.job_limits import JobLimits, Room
+from vllm_worker.limits import JobLimits, Room
 
 # Half of the places that all jobs share.
 _TRIALS_AT_ONCE = 2

@@ -20,9 +20,9 @@ from vllm.multimodal.media import ImageMediaIO, MediaConnector
 from vllm_worker.codes import Code
 from vllm_worker.engine.call import App, Call, Message, Receive, Send, current_call
 from vllm_worker.engine.front.media_turns import MediaTurns, MediaUse
-from vllm_worker.engine.front.refusing import refusing
+from vllm_worker.engine.front.refusals import refusing
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.job_limits import JobLimits, exceeded
+from vllm_worker.limits import JobLimits, exceeded
 
 _WHAT = "pixels and sound samples, or more"
 

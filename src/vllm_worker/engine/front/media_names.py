@@ -6,7 +6,7 @@ A part's `uuid` would otherwise be its key in every cache, whoever sent it first
 from typing import Any
 
 from vllm_worker.codes import Code
-from vllm_worker.engine.front.refusing import refusing
+from vllm_worker.engine.front.refusals import refusing
 from vllm_worker.errors import WorkerError
 
 

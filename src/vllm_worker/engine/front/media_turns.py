@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from vllm_worker.codes import Code
 from vllm_worker.engine.call import Call
 from vllm_worker.errors import WorkerError
-from vllm_worker.job_limits import JobLimits, Room
+from vllm_worker.limits import JobLimits, Room
 
 _FETCHED_AT_ONCE = 8
 # Only afterwards is the size of a call's tensors known, and a tiny picture may make large ones.

@@ -3,7 +3,7 @@
 from typing import Any
 
 from vllm_worker.codes import Code
-from vllm_worker.engine.front.refusing import refuse
+from vllm_worker.engine.front.refusals import refuse
 from vllm_worker.errors import WorkerError
 
 

@@ -8,7 +8,7 @@ from vllm.reasoning import ReasoningParserManager
 
 from vllm_worker.engine.parsers.candidates import in_order, parser_class
 from vllm_worker.engine.parsers.marks import Marks, marks_of
-from vllm_worker.engine.parsers.reading import Reading, keeps_answer, read, waits_for_thought
+from vllm_worker.engine.parsers.readings import Reading, keeps_answer, read, waits_for_thought
 from vllm_worker.engine.parsers.samples import ANSWER, THOUGHT, Sample, Sampler
 from vllm_worker.engine.parsers.subject import GPT_OSS, Choice
 

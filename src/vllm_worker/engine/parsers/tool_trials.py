@@ -9,7 +9,7 @@ from typing import Any
 from vllm.tool_parsers import ToolParserManager
 
 from vllm_worker.engine.parsers.candidates import family, in_order, new_parser_class, parser_class
-from vllm_worker.engine.parsers.reading import keeps_answer, read
+from vllm_worker.engine.parsers.readings import keeps_answer, read
 from vllm_worker.engine.parsers.samples import (
     ARGUMENT_SETS,
     FUNCTION,

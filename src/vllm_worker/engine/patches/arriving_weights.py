@@ -11,9 +11,9 @@ from vllm.model_executor import model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.weight_utils import _natural_sort_key
 
-from vllm_worker import environment
 from vllm_worker.engine.plugin import DOWNLOADER, VIEW
-from vllm_worker.processes import has_ended
+from vllm_worker.system import environment
+from vllm_worker.system.processes import has_ended
 
 _POLL_SECONDS = 0.01
 

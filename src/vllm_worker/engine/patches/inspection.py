@@ -10,8 +10,8 @@ from vllm.config.compilation import PassConfig
 from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 
+from vllm_worker.engine.patches.engine_spawn import reason_to_spawn
 from vllm_worker.engine.patches.replacing import SHORTCUTS_APPLY, replaced
-from vllm_worker.engine.patches.spawning import reason_to_spawn
 
 
 def inspecting_models_cheaply(

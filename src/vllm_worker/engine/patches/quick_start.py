@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from vllm_worker import environment
 from vllm_worker.engine.patches.import_hooks import around_import, defer_import, patch_module
+from vllm_worker.system import environment
 
 _HUMMING_HELPERS = "HUMMING_DISABLE_PARALLEL_BUILD"
 

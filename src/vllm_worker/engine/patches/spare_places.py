@@ -4,8 +4,8 @@ import functools
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from vllm_worker import environment
 from vllm_worker.engine.patches.import_hooks import patch_module
+from vllm_worker.system import environment
 
 # Set unless the owner has chosen a scheduling policy. Any priority above 0 then marks bulk work.
 SHARES_ENGINE = "_WORKER_SHARES_ENGINE"

@@ -15,9 +15,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from vllm_worker.disk import write_atomically
 from vllm_worker.engine.device import installed_version
 from vllm_worker.engine.patches.import_hooks import around_import
+from vllm_worker.system.disk import write_atomically
 
 FORMAT = 2
 _TESTED_MAJOR = "5"

@@ -38,7 +38,7 @@ def _guard(module: Any) -> None:
 
 @contextlib.contextmanager
 def _checking(loader: Any) -> Iterator[None]:
-    from vllm_worker.engine.filling import Filling
+    from vllm_worker.engine.filled_parameters import Filling
 
     filling, load_weights = Filling(), loader.load_weights
 

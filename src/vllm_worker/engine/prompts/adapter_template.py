@@ -11,7 +11,7 @@ from vllm_worker.engine.prompts.form import QUESTION, Vocabulary
 from vllm_worker.engine.prompts.messages import names_role
 from vllm_worker.engine.prompts.sandbox import Overrun, Sandbox
 from vllm_worker.errors import WorkerError
-from vllm_worker.text import decode_text, parse_loose_json
+from vllm_worker.system.text import decode_text, parse_loose_json
 
 RENDER = "render_adapters_template"  # the variable by which a stand-in reaches the real template
 _LARGEST_FILE_BYTES = 4 * 10**6

@@ -13,8 +13,8 @@ from vllm import envs
 
 from vllm_worker.codes import Code
 from vllm_worker.engine.call import Call, current_call
-from vllm_worker.engine.front.refusing import refuse, refusing
-from vllm_worker.engine.front.tokenizing import own_lane
+from vllm_worker.engine.front.refusals import refuse, refusing
+from vllm_worker.engine.front.tokenizer_limits import own_lane
 from vllm_worker.engine.prompts.form import Message
 from vllm_worker.engine.prompts.template import NotYetKnown, Template
 from vllm_worker.engine.prompts.templates import Templates

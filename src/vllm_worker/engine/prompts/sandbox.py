@@ -16,9 +16,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from vllm_worker import environment
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.system import environment
 
 _AFTER_AN_OVERRUN = 0.1  # of the time limit, and still many times what a sound template takes
 _SMALL_CHAT_BYTES = 64_000

@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm.renderers.hf import HfRenderer, resolve_chat_template
 
-from vllm_worker.engine.front.refusing import refusing
+from vllm_worker.engine.front.refusals import refusing
 from vllm_worker.engine.prompts import messages
 from vllm_worker.engine.prompts.adapter_template import RENDER, AdapterTemplate
 from vllm_worker.engine.prompts.form import Form, Message, Vocabulary, learn_form

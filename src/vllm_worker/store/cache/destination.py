@@ -7,7 +7,6 @@ import os
 from pathlib import Path
 from typing import Protocol
 
-from vllm_worker.disk import link_atomically, read_text, remove, write_atomically
 from vllm_worker.store.cache.places import Cache
 from vllm_worker.store.cache.snapshots import repo_dirs
 from vllm_worker.store.checksum import Checksum
@@ -18,6 +17,7 @@ from vllm_worker.store.verify.damage import find_damage
 from vllm_worker.store.verify.fileset import scan
 from vllm_worker.store.verify.hashes import FETCH_RECORDS, Hashes, is_text
 from vllm_worker.store.verify.markers import RECORDS, Markers, known_file, noted_checksum, stamp_of
+from vllm_worker.system.disk import link_atomically, read_text, remove, write_atomically
 
 logger = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from vllm_worker.disk import read_text, remove, write_atomically
-from vllm_worker.processes import has_ended, process_mark
+from vllm_worker.system.disk import read_text, remove, write_atomically
+from vllm_worker.system.processes import has_ended, process_mark
 
 logger = logging.getLogger(__name__)
 

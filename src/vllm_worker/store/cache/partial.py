@@ -11,9 +11,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from vllm_worker.disk import PRIVATE_SUFFIX, list_folder, read_text, remove
-from vllm_worker.processes import has_ended, process_mark
 from vllm_worker.store.listing import RemoteFile
+from vllm_worker.system.disk import PRIVATE_SUFFIX, list_folder, read_text, remove
+from vllm_worker.system.processes import has_ended, process_mark
 
 PIECE = 16 * 2**20
 _DATA, _RECORD, _OWNER = "data", "pieces-v1", "owner"

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from vllm_worker.disk import looks_writable
+from vllm_worker.system.disk import looks_writable
 
 BAKED_ROOT = Path("/opt/vllm-worker/models")
 PLATFORM_STORE = Path("/runpod/model-store/huggingface")

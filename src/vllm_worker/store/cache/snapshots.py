@@ -6,11 +6,11 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from vllm_worker.disk import list_folder, read_text
 from vllm_worker.store.cache.places import Cache, Places
 from vllm_worker.store.listing import RemoteFile, recorded_listings
 from vllm_worker.store.reference import COMMIT, DEFAULT_REVISION, HubRepo, Remote
 from vllm_worker.store.verify.fileset import Copy, scan
+from vllm_worker.system.disk import list_folder, read_text
 
 PLATFORM_LABEL = "platform store"
 

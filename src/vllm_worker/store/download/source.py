@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from vllm_worker.environment import is_switched_on
 from vllm_worker.store.checksum import Checksum
 from vllm_worker.store.listing import Listing, RemoteFile
+from vllm_worker.system.environment import is_switched_on
 
 CHUNK = 2**20
 Chunks = Generator[bytes, None, None]

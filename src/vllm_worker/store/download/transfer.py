@@ -12,7 +12,6 @@ from concurrent.futures import FIRST_EXCEPTION, Executor, ThreadPoolExecutor, wa
 from pathlib import Path
 
 from vllm_worker.codes import Code
-from vllm_worker.disk import format_size, nearest_existing
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.store.cache import lease, partial
 from vllm_worker.store.cache.destination import Destination
@@ -21,6 +20,7 @@ from vllm_worker.store.download.download import Download
 from vllm_worker.store.download.selection import is_bulk
 from vllm_worker.store.download.source import Access, BadDownload, Cancelled, Progress, Source
 from vllm_worker.store.listing import RemoteFile
+from vllm_worker.system.disk import format_size, nearest_existing
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import stat
 from pathlib import Path
 from typing import BinaryIO
 
-from vllm_worker.text import parse_loose_json
+from vllm_worker.system.text import parse_loose_json
 
 _LFS_POINTER = b"version https://git-lfs"
 _LARGEST_HEADER = 100_000_000  # the safetensors library's own limit

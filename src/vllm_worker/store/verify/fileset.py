@@ -13,7 +13,7 @@ from vllm_worker.store.reference import Folder
 from vllm_worker.store.verify.damage import find_damage
 from vllm_worker.store.verify.hashes import CHANGED, Hashes, in_folder
 from vllm_worker.store.verify.markers import KnownFile
-from vllm_worker.text import parse_loose_json
+from vllm_worker.system.text import parse_loose_json
 
 MISSING = "is missing"
 _DEEPEST = 4

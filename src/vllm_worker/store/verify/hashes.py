@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from vllm_worker.disk import read_text
 from vllm_worker.store.checksum import Checksum, hub_checksum
 from vllm_worker.store.listing import RemoteFile
 from vllm_worker.store.verify.markers import (
@@ -17,6 +16,7 @@ from vllm_worker.store.verify.markers import (
     noted_checksum,
     stamp_of,
 )
+from vllm_worker.system.disk import read_text
 
 CHANGED = "does not have the checksum that it was downloaded with"
 FETCH_RECORDS = Path(RECORDS, "v1")

@@ -12,8 +12,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from vllm_worker.disk import has_true_files, is_on_fuse, remove
 from vllm_worker.store.checksum import Checksum
+from vllm_worker.system.disk import has_true_files, is_on_fuse, remove
 
 RECORDS = ".vllm-worker"
 _SHARED, _LOCAL = Path(RECORDS, "verified-v1"), Path("verified", "v1")

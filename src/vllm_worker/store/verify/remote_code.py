@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from vllm_worker.codes import Code
-from vllm_worker.disk import read_text
 from vllm_worker.store.listing import is_safe_name
 from vllm_worker.store.needs import Fault, Findings, Needs
 from vllm_worker.store.verify.fileset import FileSet
+from vllm_worker.system.disk import read_text
 
 PROCESSOR_CONFIGS = (
     "preprocessor_config.json",

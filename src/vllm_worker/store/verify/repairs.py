@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm_worker.store.needs import Findings
 from vllm_worker.store.verify.fileset import FileSet
-from vllm_worker.text import decode_text
+from vllm_worker.system.text import decode_text
 
 _LARGEST_PARSED_BYTES = 1_000_000
 # Sharded training wraps a model in a class of its own, whose name is then saved.

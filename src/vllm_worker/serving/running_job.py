@@ -1,0 +1,178 @@
+"""One job, from its arrival to its log line. All that it asks of the engine ends with it.
+
+The log gets no text of the caller's but the job's id and the names of ignored fields.
+"""
+
+import asyncio
+import contextlib
+import json
+import logging
+import time
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextvars import ContextVar
+from types import TracebackType
+from typing import Self, TypeVar
+
+from vllm_worker.codes import Code
+from vllm_worker.engine.call import Call
+from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.jobs import Output, Presenter, Request
+from vllm_worker.limits import JobLimits, Room
+from vllm_worker.system import timers
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+_MOST_WARNINGS = 20
+# Enough to fill an engine, and few enough that light ones take little memory.
+CALLS_AT_ONCE = 512
+
+current_job: ContextVar["RunningJob | None"] = ContextVar("current_job", default=None)
+
+
+class JobEnded(asyncio.CancelledError):
+    """What a request ends with when the job that made it is over."""
+
+
+class RunningJob:
+    def __init__(self, job_id: object, *, logged: bool = True) -> None:
+        self.route: str | None = None
+        self.outcome: str | None = None
+        self.ending: WorkerError | JobEnded | None = None
+        # The engine's latest output, and the presenter that it came from.
+        self.last_output: Output | None = None
+        self.presenter: Presenter | None = None
+        self._id, self._logged = job_id, logged
+        self._started = time.monotonic()
+        self._first_token_at: float | None = None
+        self._first_output_at: float | None = None
+        self._calls: dict[Call, Presenter] = {}
+        self._usage: tuple[int, int] | None = None
+        self._timer: timers.Timer | None = None
+        self._warned: set[str] = set()
+        self._guards: set[asyncio.Timeout] = set()
+        self._room: Room | None = None
+        self._reading = asyncio.Lock()
+        self._has_read = False
+
+    def limit_to(self, seconds: float | None) -> None:
+        if seconds:
+            self._timer = timers.Timer(seconds, lambda: self._expire(seconds))
+
+    async def guarded(self, step: Awaitable[T]) -> T:
+        """Waits for something other than the engine, but not past the job's time."""
+        guard = asyncio.timeout(0 if self.ending else None)
+        try:
+            async with guard:
+                self._guards.add(guard)
+                return await step
+        except TimeoutError:
+            if self.ending and guard.expired():
+                raise self.ending from None
+            raise
+        finally:
+            self._guards.discard(guard)
+
+    async def admit(self, read: Callable[[], Request], limits: JobLimits) -> Request:
+        """Waits until the request fits beside the job's others. `release` gives its room back.
+
+        Requests are read one at a time, so those that wait their turn hold no copy of their input.
+        """
+        self._room = self._room or Room(
+            calls=CALLS_AT_ONCE,
+            bytes=limits.max_job_bytes,
+            values=limits.max_job_values,
+            messages=limits.max_job_messages,
+            sequences=limits.max_job_sequences,
+        )
+        async with self._reading:
+            if self._has_read:
+                await asyncio.sleep(0)  # lets other jobs in between this one's requests
+            self._has_read = True
+            if self.ending:
+                raise self.ending
+            request = read()
+            if not request.chats:  # each of those is admitted by itself
+                entering = self._room.enter(
+                    id(request),
+                    calls=1,
+                    bytes=len(request.body),
+                    values=request.values,
+                    messages=request.messages,
+                    sequences=request.prompts * request.choices_per_prompt,
+                )
+                await self.guarded(entering)
+            return request
+
+    def release(self, request: Request) -> None:
+        if self._room:
+            self._room.leave(id(request))
+
+    def end(self, reason: WorkerError | JobEnded) -> None:
+        self.ending = self.ending or reason
+        for call in self._calls:
+            call.abort(self.ending)
+        for guard in self._guards:
+            if not guard.expired():
+                guard.reschedule(0)
+
+    @contextlib.contextmanager
+    def holding(self, call: Call, presenter: Presenter) -> Iterator[None]:
+        self._calls[call] = presenter
+        try:
+            yield
+        finally:
+            call.abort()
+            self._count(call, self._calls.pop(call))
+
+    def warn(self, warnings: Iterable[str]) -> None:
+        for warning in warnings:
+            if warning not in self._warned and len(self._warned) < _MOST_WARNINGS:
+                self._warned.add(warning)
+                logger.warning("%s", warning)
+
+    def saw(self, output: Output, presenter: Presenter | None) -> None:
+        self.last_output, self.presenter = output, presenter
+        self._first_output_at = self._first_output_at or time.monotonic()
+
+    def _expire(self, seconds: float) -> None:
+        message = f"The request was still running after {seconds:g} s."
+        hint = "Ask for fewer tokens, or raise REQUEST_TIMEOUT."
+        self.end(WorkerError(Code.REQUEST_TIMEOUT, message, hint, Blame.REQUEST))
+
+    def _count(self, call: Call, presenter: Presenter) -> None:
+        if at := call.first_token_at:
+            self._first_token_at = min(at, self._first_token_at or at)
+        if usage := presenter.usage:
+            so_far = self._usage or (0, 0)
+            self._usage = (so_far[0] + usage[0], so_far[1] + usage[1])
+
+    def _ms_until(self, moment: float | None) -> float | None:
+        return round((moment - self._started) * 1000, 1) if moment else None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self.end(JobEnded())
+        for call, presenter in self._calls.items():
+            self._count(call, presenter)
+        if isinstance(error, WorkerError):
+            self.outcome = error.code
+        ending = Code.INTERNAL_ERROR if isinstance(error, Exception) else "cancelled"
+        self.outcome = self.outcome or (ending if error else "completed")
+        input_tokens, output_tokens = self._usage or (None, None)
+        line = {
+            "id": self._id,
+            "route": self.route,
+            "input_tokens": input_tokens,
+            "output_tokens": output_tokens,
+            "first_token_ms": self._ms_until(self._first_token_at or self._first_output_at),
+            "total_ms": self._ms_until(time.monotonic()),
+            "outcome": self.outcome,
+        }
+        if self._logged:
+            logger.info("job %s", json.dumps(line))

@@ -1,0 +1,24 @@
+"""The variables that change a job's limits."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from vllm_worker.limits import JobLimits
+from vllm_worker.settings.draft import Draft
+from vllm_worker.settings.values import COUNT
+from vllm_worker.vllm_facts.facts import Flag
+
+_SECONDS = Flag("seconds", "float", above=0)
+LIMIT_VARIABLES = {
+    field.name.upper(): _SECONDS if field.type is float else COUNT
+    for field in dataclasses.fields(JobLimits)
+}
+
+
+def read_limits(draft: Draft, given: Mapping[str, str]) -> JobLimits:
+    values = {
+        name: draft.read(shape, given.get(name), name) for name, shape in LIMIT_VARIABLES.items()
+    }
+    chosen = {name.lower(): value for name, value in values.items() if value is not None}
+    draft.sources |= {field: field.upper() for field in chosen}
+    return JobLimits(**chosen)

@@ -1,0 +1,1 @@
+"""Gets the files of each model ready for the engine."""

@@ -1,0 +1,119 @@
+"""Gives the engine a checked model: one folder of links, with any repairs made there."""
+
+import hashlib
+import json
+import logging
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vllm_worker.store.audit import sight_files
+from vllm_worker.store.download.transfer import disk_error
+from vllm_worker.store.inventory import Plan, Prepared
+from vllm_worker.store.reference import COMMIT, Folder
+from vllm_worker.store.rewrites import Sighting
+from vllm_worker.store.verify.remote_code import CODE_CONFIGS
+from vllm_worker.store.verify.weights import is_weight
+from vllm_worker.store.view import VIEWS, build_view, claim_view, fingerprint
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Resolved:
+    path: Path
+    identity: str
+    config: dict[str, Any]
+    weight_files: list[Path]
+    sightings: list[Sighting]  # of its files, from before the engine is given them
+    has_chat_template: bool
+    needs_mistral_tokenizer: bool
+    report: dict[str, Any]
+
+
+def present(prepared: Prepared, local_dir: Path, stand_ins: Mapping[str, bytes] = {}) -> Resolved:
+    """`stand_ins` take the place of weights that are yet to come."""
+    plan = prepared.plan
+    files, findings = plan.files, plan.findings
+    links = {n: path for n in sorted(files.names - findings.hidden) if (path := files.path(n))}
+    for code in prepared.code.values():
+        links |= {name: path for name in code.findings.used if (path := code.files.path(name))}
+    repairs = _edited_configs(plan)
+    texts = {**repairs, **stand_ins}
+    try:
+        version = plan.commit or ""
+        is_sampled = isinstance(plan.reference, Folder) or not COMMIT.fullmatch(version)
+        if is_sampled:
+            content = findings.used | {n for n in links if is_weight(n) and "/" not in n}
+            version = fingerprint({name: links[name] for name in content & links.keys()})
+        version += "".join(f"-{str(code.commit)[:8]}" for code in prepared.code.values())
+        version += "-built-in" if findings.built_in_instead else ""
+        view = local_dir / VIEWS / plan.needs.role / plan.reference.name / version
+        view = view.with_name(view.name + _variant(repairs, findings.hidden))
+        view = _link(plan, view, links, texts, local_dir if is_sampled else None)
+    except OSError as error:
+        raise disk_error(str(plan.reference), 0, {str(error.filename): error}) from error
+    holders = Counter(holder.label for name in links if (holder := files.holder(name)))
+    summary = ", ".join(f"{count} from {label}" for label, count in holders.items())
+    logger.info("%s %s at %s: files %s", plan.needs.role, plan.reference, version[:12], summary)
+    return Resolved(
+        path=view,
+        identity=f"{plan.reference.name}@{version}",
+        config=findings.config,
+        weight_files=[links[name] for name in findings.weights if name in links],
+        sightings=[s for each in (plan, *prepared.code.values()) for s in sight_files(each)],
+        has_chat_template=findings.has_chat_template,
+        needs_mistral_tokenizer=findings.needs_mistral_tokenizer,
+        report={
+            "role": plan.needs.role,
+            "name": str(plan.reference),
+            "revision": plan.remote.revision if plan.remote else None,
+            "commit": plan.commit,
+            "from_cache": plan.remote is plan.reference and not plan.followed,
+            "path": str(view),
+            "sources": {n: h.label for n in links if (h := files.holder(n))},
+        },
+    )
+
+
+def _variant(repairs: Mapping[str, bytes], hidden: set[str]) -> str:
+    """These depend on the settings, and another worker on this machine may have other ones."""
+    if not repairs and not hidden:
+        return ""
+    changes = [{n: hashlib.sha256(text).hexdigest() for n, text in repairs.items()}, sorted(hidden)]
+    return "-" + hashlib.sha256(json.dumps(changes, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def _link(
+    plan: Plan, view: Path, links: dict[str, Path], texts: dict[str, bytes], claim_in: Path | None
+) -> Path:
+    try:
+        if claim_in:
+            view = claim_view(claim_in, view, plan.files.copies[0].folder, plan.commit)
+        build_view(view, links, texts)
+    except OSError as error:
+        if len(plan.files.copies) > 1 or texts or plan.findings.hidden:
+            raise
+        logger.warning("Cannot write %s (%s); using the files in place.", view, error.strerror)
+        return plan.files.copies[0].folder
+    return view
+
+
+def _edited_configs(plan: Plan) -> dict[str, bytes]:
+    """Configs whose auto_map must not send transformers after missing files or to the network."""
+    findings, texts = plan.findings, dict(plan.findings.rewritten)
+    for name in CODE_CONFIGS if findings.built_in_instead or findings.foreign_code else ():
+        content = json.loads(texts[name]) if name in texts else plan.files.mapping(name)
+        if "auto_map" not in content:
+            continue
+        if name in findings.built_in_instead:
+            del content["auto_map"]
+        else:
+            entries = json.dumps(content["auto_map"])
+            for repo in findings.foreign_code:
+                entries = entries.replace(f'"{repo}--', '"')
+            content["auto_map"] = json.loads(entries)
+        texts[name] = json.dumps(content, indent=2).encode()
+    return texts
