@@ -56,10 +56,28 @@ class WorkerError(Exception):
     def __str__(self) -> str:
         return f"{self.code}: {self.message}" + (f"\nFix: {self.hint}" if self.hint else "")
 
+    def copy(
+        self,
+        *,
+        message: str | None = None,
+        hint: str | None = None,
+        blame: Blame | None = None,
+        status: int | None = None,
+    ) -> "WorkerError":
+        """This error with the given parts changed, and without its traceback."""
+        # The status follows from the blame unless it was given.
+        same_status = self.status if blame in (None, self.blame) else None
+        return WorkerError(
+            self.code,
+            self.message if message is None else message,
+            self.hint if hint is None else hint,
+            blame or self.blame,
+            status or same_status,
+        )
+
     def about(self, subject: str) -> "WorkerError":
         """The same error, said of one part of a job."""
-        message = f"{subject}: {self.message}"
-        return WorkerError(self.code, message, self.hint, self.blame, self.status)
+        return self.copy(message=f"{subject}: {self.message}")
 
     def for_callers(self) -> "WorkerError":
         message, hint = without_owners_parts(self.message), without_owners_parts(self.hint)
@@ -69,7 +87,7 @@ class WorkerError(Exception):
             message, hint = hide_addresses(message), hide_addresses(hint)
         if (message, hint) == (self.message, self.hint):
             return self
-        return WorkerError(self.code, message, hint, self.blame, self.status)
+        return self.copy(message=message, hint=hint)
 
     def to_dict(self) -> dict[str, Any]:
         return self.for_callers().to_owners_dict()

@@ -138,4 +138,4 @@ def create_once(rest: Rest, body: Json) -> Json:
             if made := find(rest, body["name"]):
                 return made
         hint = "Run this again in a minute. It will create the endpoint only if there is none."
-        raise WorkerError(error.code, error.message, hint, error.blame) from None
+        raise error.copy(hint=hint) from None

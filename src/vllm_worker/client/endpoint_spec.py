@@ -84,7 +84,7 @@ def _examined(variables: Mapping[str, str], facts: Facts) -> Model:
         if error.code != Code.MODEL_PATH_NOT_FOUND:
             raise
         hint = f"{error.hint} If only workers can see it, name their GPUs with --pool and --gpus."
-        raise WorkerError(error.code, error.message, hint, error.blame) from None
+        raise error.copy(hint=hint) from None
 
 
 def _gpus_for(

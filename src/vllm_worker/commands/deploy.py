@@ -65,7 +65,7 @@ def _send(rest: Rest, body: Json, existing: Json | None, wishes: EndpointSpec) -
         return endpoint_body.create_once(rest, body)
     except WorkerError as error:
         message = without_secrets(error.message, wishes.env)
-        raise WorkerError(error.code, message, error.hint, error.blame) from None
+        raise error.copy(message=message) from None
 
 
 def _request(body: Json, existing: Json | None) -> Iterator[str]:

@@ -19,6 +19,7 @@ from vllm_worker.engine.call import current_call
 from vllm_worker.engine.log_records import mask_record, withhold_in_warnings, withhold_jobs_text
 from vllm_worker.privacy.tracebacks import may_log_jobs, safe_text
 from vllm_worker.system import environment
+from vllm_worker.system.wording import shorten
 
 _FILE_VARIABLE = "_WORKER_CHILD_FAULTS"
 _SERVING = b"serving\n"
@@ -42,12 +43,6 @@ class Cause:
 
     def __str__(self) -> str:
         return f"{self.types[0]}: {self.text}"
-
-
-def abridge(text: str, longest: int) -> str:
-    """Keeps both ends: a compiler's report starts with its command and ends with the fault."""
-    half = longest // 2
-    return text if len(text) <= longest else f"{text[:half]} [...] {text[-half:]}"
 
 
 def collect() -> None:
@@ -111,7 +106,7 @@ def _is_serving() -> bool:
 
 def _report(cause: Cause) -> None:
     with contextlib.suppress(OSError), open(_path(), "a") as file:
-        file.write(json.dumps([cause.types, abridge(cause.text, 4000)]) + "\n")
+        file.write(json.dumps([cause.types, shorten(cause.text, 4000)]) + "\n")
 
 
 def causes() -> list[Cause]:

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 from vllm_worker.codes import Code
 from vllm_worker.engine.adapter_fit.refusal import Refusal
-from vllm_worker.engine.child_faults import Cause, abridge
+from vllm_worker.engine.child_faults import Cause
 from vllm_worker.engine.memory import GpuInUse, TooManySequences
 from vllm_worker.engine.packages import QUANTIZATION_PLUGINS, package_missing
 from vllm_worker.engine.patches.weight_guard import UNFILLED
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.privacy.secrets import mask_secrets
+from vllm_worker.system.wording import shorten
 
 _ONLY_A_POINTER = re.compile(r"See (root cause above|stack trace .{0,20}root cause)", re.IGNORECASE)
 _FITTING_LENGTH = re.compile(
@@ -97,7 +98,7 @@ def explain_start_failure(cause: Cause | None) -> WorkerError:
         )
     # The verdict goes by `said`: a variable's value that is masked may be one of its words.
     whole = " ".join(str(cause).split())
-    said, text = abridge(whole, 2000), abridge(mask_secrets(whole), 2000)
+    said, text = shorten(whole, 2000), shorten(mask_secrets(whole), 2000)
     if refusal := Refusal.within(text):
         message = text[text.index("The adapter ") : text.rindex(" Fix: ")]
         return WorkerError(Code.ADAPTER_UNUSABLE, message, refusal.fix, Blame.DEPLOYMENT)

@@ -50,7 +50,7 @@ def from_reply(status: int, body: bytes, context: JobContext) -> WorkerError:
     message = _readable(detail) if isinstance(detail, str) else ""
     error = _classify(status, message or f"vLLM gave no reason (status {status}).", context)
     status = status if status >= 400 else 500
-    return WorkerError(error.code, error.message, error.hint, error.blame, status)
+    return error.copy(status=status)
 
 
 def before_the_engine(error: WorkerError) -> WorkerError:

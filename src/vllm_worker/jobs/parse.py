@@ -8,11 +8,12 @@ from vllm_worker.jobs.json_text import read_json
 from vllm_worker.jobs.layers import ROUTE_FIELDS, as_fields, flatten_body, flatten_job, overlay
 from vllm_worker.jobs.native import read_native
 from vllm_worker.jobs.prompt_lists import check_prompt_list
-from vllm_worker.jobs.refusals import nearest, refuse, unknown_field
+from vllm_worker.jobs.refusals import refuse, unknown_field
 from vllm_worker.jobs.request import AUDIO, CHAT, COMPLETIONS, RESPONSES, JobContext, Json, Request
 from vllm_worker.jobs.route_fields import check_streamable, fields_of, fit_to_route
 from vllm_worker.jobs.routes import INFERENCE_ROUTES, Target, find_target
 from vllm_worker.jobs.values import as_object, as_type, unquote
+from vllm_worker.system.wording import nearest
 
 _MOST_COMPARED = 100
 

@@ -1,12 +1,12 @@
 """Wording for a job that is refused."""
 
-import difflib
 import json
 import re
 from collections.abc import Iterable
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.system.wording import nearest
 
 _QUOTED_CHARACTERS = 80
 _PLAIN_NAME = re.compile(r"[\w.-]{1,40}", re.ASCII)
@@ -32,13 +32,8 @@ def field_name(name: str) -> str:
     return f'"{name}"' if _PLAIN_NAME.fullmatch(name) else "A field"
 
 
-def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
-    matches = difflib.get_close_matches(name[:_QUOTED_CHARACTERS].lower(), list(known), 1, cutoff)
-    return matches[0] if matches else None
-
-
 def unknown_field(name: str, known: Iterable[str]) -> WorkerError:
     names = sorted(known)
-    match = nearest(name, names)
+    match = nearest(name, names, cutoff=0.6)
     hint = f'Did you mean "{match}"?' if match else f"Use one of: {', '.join(names)}."
     return refuse(Code.UNKNOWN_FIELD, f"{quote(name)} is not a field or sampling parameter.", hint)

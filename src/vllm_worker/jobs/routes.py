@@ -7,7 +7,7 @@ from urllib.parse import unquote, urlencode
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import WorkerError
-from vllm_worker.jobs.refusals import invalid, nearest, quote, refuse
+from vllm_worker.jobs.refusals import invalid, quote, refuse
 from vllm_worker.jobs.request import (
     AUDIO,
     CHAT,
@@ -17,6 +17,7 @@ from vllm_worker.jobs.request import (
     RESPONSES,
     JobContext,
 )
+from vllm_worker.system.wording import nearest
 
 # Lists of what is open, not of what is closed: a route that a new vLLM adds starts closed.
 INFERENCE_ROUTES = frozenset(

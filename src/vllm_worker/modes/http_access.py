@@ -29,7 +29,7 @@ def refusal_of(headers: Mapping[str, str], settings: Settings) -> WorkerError | 
 
 def for_anyone(error: WorkerError) -> WorkerError:
     """For a caller who was not let in. The message may name the owner's files."""
-    return WorkerError(error.code, "The worker cannot serve.", "Read its log.", error.blame)
+    return error.copy(message="The worker cannot serve.", hint="Read its log.")
 
 
 def _without_the_key(headers: Mapping[str, str], key: str) -> WorkerError | None:

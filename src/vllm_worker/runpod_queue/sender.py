@@ -64,7 +64,7 @@ class Sender:
             raise
         except WorkerError as error:
             logger.warning("job %s: its stream ends here: %s", self._job_id, error.message)
-            told = WorkerError(error.code, error.message, _READ_THE_RESULT, error.blame)
+            told = error.copy(hint=_READ_THE_RESULT)
             notice = self._new_notice(output, told)
             if not await self.end_stream(notice.event):
                 if notice.is_needed:

@@ -103,7 +103,7 @@ class AdapterPool:
             return None
         self._entries.move_to_end(name)
         if fault := entry.fault:
-            raise WorkerError(fault.code, fault.message, fault.hint, fault.blame)
+            raise fault.copy()
         entry.users += 1
 
         def release() -> None:

@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from vllm_worker.codes import Code
-from vllm_worker.engine.child_faults import abridge
 from vllm_worker.errors import Blame, WorkerError, internal_error
 from vllm_worker.privacy.addresses import owner_only
 from vllm_worker.privacy.secrets import mask_secrets
 from vllm_worker.privacy.tracebacks import is_local_run, safe_traceback
+from vllm_worker.system.wording import shorten
 
 logger = logging.getLogger(__name__)
 
@@ -129,4 +129,4 @@ def _type_and_place(error: BaseException) -> str:
 
 
 def _owners_text(error: BaseException) -> str:
-    return owner_only(abridge(mask_secrets(str(error)), 2000))
+    return owner_only(shorten(mask_secrets(str(error)), 2000))

@@ -10,8 +10,9 @@ from typing import Any
 from vllm_worker.settings.draft import Draft
 from vllm_worker.settings.legacy import IGNORED, TRANSLATED
 from vllm_worker.settings.names import CONFIG_FILE, EXTRA_ARGS, is_listener_flag
-from vllm_worker.settings.values import BadValue, nearest, parse_json
+from vllm_worker.settings.values import BadValue, parse_json
 from vllm_worker.system.text import decode_text
+from vllm_worker.system.wording import did_you_mean
 from vllm_worker.vllm_facts.facts import Flag
 
 _OPTION = re.compile(r"--?[A-Za-z]")
@@ -161,7 +162,7 @@ def _unknown(draft: Draft, option: str, source: str) -> None:
         draft.faults.append(f"{source} is gone from vLLM; use {TRANSLATED[variable]}.")
     else:
         options = [flag.options[0] for flag in draft.facts.flags.values()]
-        suggestion = nearest(option.replace("_", "-"), options)
+        suggestion = did_you_mean(option.replace("_", "-"), options)
         version = draft.facts.vllm_version
         draft.faults.append(f"{source} is not an option of vLLM {version}{suggestion}.")
 

@@ -9,6 +9,7 @@ from vllm_worker.privacy.plain_variables import is_plain
 from vllm_worker.settings.lora import parse_lora_modules
 from vllm_worker.settings.values import BadValue, convert
 from vllm_worker.system.variable_text import clean
+from vllm_worker.system.wording import shorten
 from vllm_worker.vllm_facts.facts import Facts, Flag
 from vllm_worker.vllm_facts.flag_names import FlagName
 
@@ -19,10 +20,6 @@ _PLUGIN_FLAGS = {
     FlagName.REASONING_PARSER: FlagName.REASONING_PARSER_PLUGIN,
 }
 _PARSER_WORDS = {"auto": "auto", **dict.fromkeys(("off", "none", "false"), "off")}
-
-
-def shorten(text: str, longest: int = _LONGEST_SHOWN) -> str:
-    return text if len(text) <= longest else f"{text[:longest]}... ({len(text)} characters)"
 
 
 class Draft:
@@ -92,4 +89,4 @@ def describe_fault(source: str, value: object, error: BadValue) -> str:
     is_word = isinstance(value, str | int | float) and not any(c in str(value) for c in "{@?")
     if not is_word or not is_plain(name, str(value)):
         return f"{source} {error}."
-    return f"{name}={shorten(repr(value))} {place}".rstrip() + f" {error}."
+    return f"{name}={shorten(repr(value), _LONGEST_SHOWN)} {place}".rstrip() + f" {error}."

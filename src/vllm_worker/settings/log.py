@@ -7,9 +7,9 @@ from typing import Any
 from pydantic import SecretStr
 
 from vllm_worker.privacy.secrets import MASK, mask_secrets, shown
-from vllm_worker.settings.draft import shorten
 from vllm_worker.settings.model import OWN_VARIABLES, Settings
 from vllm_worker.system.logs import is_quiet
+from vllm_worker.system.wording import shorten
 
 logger = logging.getLogger(__name__)
 

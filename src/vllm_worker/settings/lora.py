@@ -5,8 +5,9 @@ import re
 from typing import Any
 
 from vllm_worker.settings.hub_url import split_hub_url
-from vllm_worker.settings.values import BadValue, nearest, parse_json
+from vllm_worker.settings.values import BadValue, parse_json
 from vllm_worker.system.variable_text import clean, is_blank
+from vllm_worker.system.wording import did_you_mean
 
 _KEYS = ("name", "path", "base_model_name", "is_3d_lora_weight")
 _QUOTED = r"""(?:'[^']*'|"[^"]*")"""
@@ -60,7 +61,7 @@ def _json_values(text: str) -> Any:
 def _adapter(entry: dict[str, Any]) -> dict[str, Any]:
     for key in entry:
         if key not in _KEYS:
-            raise BadValue(f"has the unknown key {key}{nearest(str(key), _KEYS)}")
+            raise BadValue(f"has the unknown key {key}{did_you_mean(str(key), _KEYS)}")
     adapter = {key: value for key, value in entry.items() if not is_blank(value)}
     for key in ("name", "path"):
         if not isinstance(adapter.get(key), str):

@@ -5,12 +5,11 @@ import contextlib
 import json
 import math
 import re
-from collections.abc import Iterable
-from difflib import get_close_matches
 from fractions import Fraction
 from typing import Any
 
 from vllm_worker.system.variable_text import BLANK_WORDS, clean
+from vllm_worker.system.wording import did_you_mean
 from vllm_worker.vllm_facts.facts import Flag
 from vllm_worker.vllm_facts.flag_names import FlagName
 
@@ -28,12 +27,6 @@ COUNT = Flag("count", "int", minimum=1)
 
 class BadValue(ValueError):
     """The message continues the sentence "NAME=value ..."."""
-
-
-def nearest(word: str, names: Iterable[str]) -> str:
-    """The end of a sentence that suggests the closest name, if one is close."""
-    matches = get_close_matches(word, list(names), n=1, cutoff=0.7)
-    return f" (did you mean {matches[0]}?)" if matches else ""
 
 
 def convert(flag: Flag, value: object) -> Any:
@@ -122,7 +115,7 @@ def _choice(flag: Flag, text: str) -> str:
         return matches[0]
     if matches or flag.open_choices:
         return text
-    raise BadValue(f"must be {accepted(flag)}{nearest(text.lower(), flag.choices)}")
+    raise BadValue(f"must be {accepted(flag)}{did_you_mean(text.lower(), flag.choices)}")
 
 
 def _number(flag: Flag, text: str) -> int | float | None:
@@ -207,7 +200,7 @@ def _json(flag: Flag, value: object) -> Any:
         value = {key.replace("-", "_"): item for key, item in value.items()}
         for key in value:
             if key not in flag.keys:
-                raise BadValue(f"has the unknown key {key}{nearest(key, flag.keys)}")
+                raise BadValue(f"has the unknown key {key}{did_you_mean(key, flag.keys)}")
     return value or None
 
 

@@ -105,7 +105,7 @@ class Recovery:
                     return 0
             elif isinstance(error, TooManySequences) and FlagName.MAX_NUM_SEQS in launch.chosen:
                 # As with a context that was set too long, only the owner can mend it.
-                error = WorkerError(error.code, error.message, error.hint, Blame.DEPLOYMENT)
+                error = error.copy(blame=Blame.DEPLOYMENT)
             tried = launch.flags | (self._savings or {})
             if error.blame is Blame.DEPLOYMENT:
                 self._refused = (tried, launch.inputs, error)

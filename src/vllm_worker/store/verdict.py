@@ -58,7 +58,7 @@ def _cannot_complete(plan: Plan, obstacle: WorkerError) -> WorkerError:
     message += f"{describe_faults(plan.findings.blocking)}\nIt cannot be completed: "
     message += "offline mode is on." if offline else obstacle.message
     if obstacle.blame is Blame.DEPLOYMENT and not offline:
-        return WorkerError(obstacle.code, message, obstacle.hint, obstacle.blame)
+        return obstacle.copy(message=message)
     # Another host's cache may be whole. A folder is the same everywhere.
     blame = obstacle.blame if plan.folder else Blame.HOST
     return WorkerError(Code.MODEL_INCOMPLETE, message, obstacle.hint, blame)

@@ -67,7 +67,7 @@ class GrammarTrials:
         schema = text if kind.name in ("JSON", "STRUCTURAL_TAG") else ""
         if verdict := refusals.get(key) or await self._shared_trial(key, constraint, schema):
             refusals[key] = verdict
-            raise WorkerError(verdict.code, verdict.message, verdict.hint, verdict.blame)
+            raise verdict.copy()
 
     async def _shared_trial(self, key: bytes, constraint: Any, schema: str) -> WorkerError | None:
         while running := self._running.get(key):

@@ -74,7 +74,7 @@ class Templates:
             own = self._load(adapter)
             self._keep(self._of_adapters, _key(adapter), own)
         if isinstance(own, WorkerError):
-            raise WorkerError(own.code, own.message, own.hint)
+            raise own.copy(blame=Blame.REQUEST)
         return own
 
     def _load(self, adapter: Any) -> AdapterTemplate | WorkerError | None:

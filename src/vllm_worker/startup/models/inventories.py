@@ -87,7 +87,7 @@ def _as_base(base: Planned, settings: Settings) -> Planned:
         return base
     message = f"The base of the adapter {settings.model} cannot be had. {error.message}"
     hint = f"{error.hint} LORA_BASE_MODEL names another base."
-    return Planned(base.wanted, WorkerError(error.code, message, hint, error.blame))
+    return Planned(base.wanted, error.copy(message=message, hint=hint))
 
 
 def check_it_can_run(
