@@ -18,7 +18,7 @@ from tests.support import COMMAND, GREEDY, Process, has_loaded_torch, with_mount
 from vllm_worker.errors import WorkerError
 from vllm_worker.modes import last_job
 from vllm_worker.settings import Settings
-from vllm_worker.startup.attempt import Sequence
+from vllm_worker.startup.attempt import StartAttempt
 from vllm_worker.startup.phases import Phases
 from vllm_worker.startup.recovery import Recovery
 
@@ -106,7 +106,7 @@ def test_a_bucket_on_a_wrong_port_is_told_to_one_job(tmp_path):
 
 
 def test_a_crash_of_the_start_is_told_to_one_job_and_with_none_the_worker_exits(tmp_path):
-    command = hurried("starter.Sequence.run = None")
+    command = hurried("starter.StartAttempt.run = None")
     with Endpoint(command=command, LOCAL_CACHE_DIR=str(tmp_path / "first")) as endpoint:
         assert told_to_one_job(endpoint)["code"] == "internal_error"
         assert "Traceback" in endpoint.log
@@ -217,8 +217,8 @@ def test_a_cancel_during_the_start_leaves_no_process(monkeypatch):
         children.append(subprocess.Popen(["sleep", "60"]))
         raise asyncio.CancelledError
 
-    monkeypatch.setattr(Sequence, "_run", hang)
-    sequence = Sequence(Phases(), Recovery(), checks_host=False, serves_http=False)
+    monkeypatch.setattr(StartAttempt, "_run", hang)
+    sequence = StartAttempt(Phases(), Recovery(), checks_host=False, serves_http=False)
     with pytest.raises(asyncio.CancelledError):
         asyncio.run(sequence.run(Settings(model="m"), None, None))
     assert children[0].wait(5) == -signal.SIGKILL
