@@ -238,7 +238,7 @@ def test_a_file_that_another_worker_replaces_under_the_engine_is_noticed(machine
     shard = by_us(machine, hub) / SHARDS[0]
     zero_some(shard)
     store = open_store(machine.settings())
-    audit = Audit([store.prepare(store.plan(HubRepo(REPO), Needs()))])
+    audit = Audit([store.prepare(store.survey(HubRepo(REPO), Needs()))])
     machine.resolve(LOCAL_CACHE_DIR=machine.root / "another-disk")
     with pytest.raises(ChangedFiles, match="was replaced"):
         audit.run()

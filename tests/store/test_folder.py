@@ -84,7 +84,7 @@ def test_workers_that_start_at_once_never_share_a_view(machine):
     together = threading.Barrier(len(runs))
 
     def view_of(folder):
-        prepared = store.prepare(store.plan(Folder(folder), Needs()))
+        prepared = store.prepare(store.survey(Folder(folder), Needs()))
         together.wait()
         return store.present(prepared).path
 

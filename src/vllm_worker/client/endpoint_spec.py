@@ -130,7 +130,7 @@ def _give_access(model: Model, env: dict[str, str], has_volume: bool) -> Iterato
             raise WorkerError(Code.MODEL_GATED, message, "Set HF_TOKEN.", Blame.DEPLOYMENT)
         env["HF_TOKEN"] = token
         yield f"{closed} is gated or private, so your HF_TOKEN goes into the endpoint's variables."
-    for reference in dict.fromkeys(plan.reference for plan in model.plans.values()):
+    for reference in dict.fromkeys(inventory.reference for inventory in model.inventories.values()):
         if isinstance(reference, Bucket) and not any(n.startswith(("AWS_", "TOS_")) for n in env):
             yield f"warning: no keys for {reference} are sent. Name each with --env."
         elif isinstance(reference, Folder) and not (
@@ -140,15 +140,15 @@ def _give_access(model: Model, env: dict[str, str], has_volume: bool) -> Iterato
 
 
 def _use_of(model: Model) -> str:
-    plan = model.plans.get("tokenizer") or model.plans["model"]
+    inventory = model.inventories.get("tokenizer") or model.inventories["model"]
     architecture = str(model.config.get("architectures"))
     if "whisper" in architecture.lower() or not any(
         word in architecture for word in ("CausalLM", "LMHead", "ConditionalGeneration")
     ):
         return "other"
-    names = {*plan.files.names, *(plan.files.sizes or ())}
+    names = {*inventory.files.names, *(inventory.files.sizes or ())}
     has_template = names & {"chat_template.jinja", "chat_template.json"}
-    in_config = read_config(plan, "tokenizer_config.json").get("chat_template")
+    in_config = read_config(inventory, "tokenizer_config.json").get("chat_template")
     return (
         "chat"
         if has_template or in_config or FlagName.CHAT_TEMPLATE in model.settings.flags

@@ -15,10 +15,10 @@ def repos_that_need_a_token(model: Model) -> list[str]:
     """Asks the Hub for one file of each repo, as a stranger."""
     hub = (model.settings.variables.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
     closed = []
-    for plan in model.plans.values():
-        if not isinstance(repo := plan.reference, HubRepo):
+    for inventory in model.inventories.values():
+        if not isinstance(repo := inventory.reference, HubRepo):
             continue
-        name = next(iter(plan.findings.weights), "tokenizer_config.json")
+        name = next(iter(inventory.findings.weights), "tokenizer_config.json")
         path = "/".join(filter(None, (repo.subfolder, name)))
         url = f"{hub}/{repo.repo_id}/resolve/{quote(repo.revision, safe='')}/{quote(path)}"
         try:

@@ -10,12 +10,12 @@ from vllm_worker.settings import Settings, load_settings
 from vllm_worker.sizing import Weights, with_overrides
 from vllm_worker.sizing.kv_cache import kv_cache
 from vllm_worker.sizing.weights import loaded_bytes
-from vllm_worker.startup.models.inventories import check_it_can_run, plan_models
+from vllm_worker.startup.models.inventories import check_it_can_run, survey_models
 from vllm_worker.startup.models.model_files import open_store
-from vllm_worker.store.inventory import Plan
+from vllm_worker.store.inventory import Inventory
 from vllm_worker.store.measure import weight_headers, weight_sizes
 from vllm_worker.store.survey import read_config, with_promises, with_remote_config
-from vllm_worker.store.verdict import plan_error
+from vllm_worker.store.verdict import inventory_error
 from vllm_worker.vllm_facts.facts import Facts
 from vllm_worker.vllm_facts.flag_names import FlagName
 
@@ -25,7 +25,7 @@ _HEADER_SECONDS = 1.0
 @dataclass(frozen=True)
 class Model:
     settings: Settings
-    plans: Mapping[str, Plan]
+    inventories: Mapping[str, Inventory]
     config: Mapping[str, Any]
     weights_bytes: int  # once loaded, with any draft model
     files_bytes: int
@@ -35,13 +35,13 @@ class Model:
 def examine(variables: Mapping[str, str], facts: Facts) -> Model:
     """Downloads no weights and writes nothing."""
     settings = load_settings(variables, facts)
-    plans = {}
-    for item in plan_models(open_store(settings), settings, facts):
-        if isinstance(item.plan, WorkerError):
-            raise item.plan
-        plans[item.wanted.key] = with_remote_config(with_promises(item.plan))
-    faults = [error for plan in plans.values() if (error := plan_error(plan))]
-    if "model" not in plans or not sum(weight_sizes(plans["model"]).values()):
+    inventories = {}
+    for item in survey_models(open_store(settings), settings, facts):
+        if isinstance(item.inventory, WorkerError):
+            raise item.inventory
+        inventories[item.wanted.key] = with_remote_config(with_promises(item.inventory))
+    faults = [error for inventory in inventories.values() if (error := inventory_error(inventory))]
+    if "model" not in inventories or not sum(weight_sizes(inventories["model"]).values()):
         message = f"The size of {settings.model} cannot be known: vLLM reads its weights itself."
         hint = "Plan a copy on the Hub, in a folder or in a bucket, with LOAD_FORMAT unset."
         raise (
@@ -49,26 +49,30 @@ def examine(variables: Mapping[str, str], facts: Facts) -> Model:
             if faults
             else WorkerError(Code.MODEL_NOT_FOUND, message, hint, Blame.DEPLOYMENT)
         )
-    check_it_can_run(settings, facts, plans, gpus=())
-    configs = {key: _config(plans[key]) for key in ("model", "draft") if key in plans}
+    check_it_can_run(settings, facts, inventories, gpus=())
+    configs = {key: _config(inventories[key]) for key in ("model", "draft") if key in inventories}
     configs["model"] = with_overrides(configs["model"], settings.flags)
-    loaded = sum(_loaded(plans[key], config, settings) for key, config in configs.items())
-    files = sum(size for plan in plans.values() for size in weight_sizes(plan).values())
-    return Model(settings, plans, configs["model"], loaded, files, faults)
+    loaded = sum(_loaded(inventories[key], config, settings) for key, config in configs.items())
+    files = sum(
+        size for inventory in inventories.values() for size in weight_sizes(inventory).values()
+    )
+    return Model(settings, inventories, configs["model"], loaded, files, faults)
 
 
-def _config(plan: Plan) -> dict[str, Any]:
-    return dict(plan.findings.config or read_config(plan, "config.json") or _mistrals(plan))
+def _config(inventory: Inventory) -> dict[str, Any]:
+    return dict(
+        inventory.findings.config or read_config(inventory, "config.json") or _mistrals(inventory)
+    )
 
 
-def _mistrals(plan: Plan) -> dict[str, Any]:
+def _mistrals(inventory: Inventory) -> dict[str, Any]:
     names = {"n_kv_heads": "num_key_value_heads", "hidden_dim": "intermediate_size"}
-    own = read_config(plan, "params.json")
+    own = read_config(inventory, "params.json")
     return {"dtype": "bfloat16"} | {names.get(key, key): value for key, value in own.items()}
 
 
-def _loaded(plan: Plan, config: Mapping[str, Any], settings: Settings) -> int:
-    weights = Weights(weight_sizes(plan), lambda: weight_headers(plan, _HEADER_SECONDS))
+def _loaded(inventory: Inventory, config: Mapping[str, Any], settings: Settings) -> int:
+    weights = Weights(weight_sizes(inventory), lambda: weight_headers(inventory, _HEADER_SECONDS))
     return loaded_bytes(weights, config, settings.flags)
 
 
@@ -76,7 +80,7 @@ def warnings_for(model: Model) -> Iterator[str]:
     flags = model.settings.flags
     if doubt := kv_cache(model.config, flags).doubt:
         yield f"The layout of this model's KV cache is unknown: {doubt}. The contexts are a guess."
-    if flags.get(FlagName.ENABLE_LORA) or "adapter" in model.plans:
+    if flags.get(FlagName.ENABLE_LORA) or "adapter" in model.inventories:
         yield "The room for adapters is not counted. Leave 1 to 3 GB for it."
     if flags.get(FlagName.SPECULATIVE_CONFIG):
         yield "A draft model's weights are counted, but not its cache."

@@ -13,14 +13,14 @@ from vllm_worker.engine.device import find_device
 from vllm_worker.errors import WorkerError
 from vllm_worker.privacy.secrets import mask_secrets
 from vllm_worker.settings import load_settings
-from vllm_worker.startup.models.inventories import Planned, check_it_can_run, plan_models
+from vllm_worker.startup.models.inventories import Surveyed, check_it_can_run, survey_models
 from vllm_worker.startup.models.model_files import open_store
 from vllm_worker.store import Places, Store
 from vllm_worker.store.cache.places import Cache
 from vllm_worker.store.cache.snapshots import PLATFORM_LABEL, CachedRepo
-from vllm_worker.store.inventory import Plan
+from vllm_worker.store.inventory import Inventory
 from vllm_worker.store.survey import with_promises
-from vllm_worker.store.verdict import plan_error, warnings_of
+from vllm_worker.store.verdict import inventory_error, warnings_of
 from vllm_worker.system import environment
 from vllm_worker.system.disk import format_size, nearest_existing
 from vllm_worker.vllm_facts.facts import facts_with_or_without_vllm
@@ -62,15 +62,19 @@ def _examine(environ: dict[str, str]) -> Report:
     report["caches"] = [_cache(store.places, cache) for cache in caches]
     report["warnings"] = list(settings.warnings)
     try:
-        planned = plan_models(store, settings, facts)
-        report["models"] = [model for item in planned for model in _models(store, item)]
+        surveyed = survey_models(store, settings, facts)
+        report["models"] = [model for item in surveyed for model in _models(store, item)]
         if any(model["error"] for model in report["models"]):
             return {**report, "error": None}
-        plans = {p.wanted.key: with_promises(p.plan) for p in planned if isinstance(p.plan, Plan)}
+        inventories = {
+            p.wanted.key: with_promises(p.inventory)
+            for p in surveyed
+            if isinstance(p.inventory, Inventory)
+        }
         device = find_device(settings.variables)
-        check_it_can_run(settings, facts, plans, device.gpus)
-        report["prompts"] = prompt_notes(settings, plans)
-        report["parsers"] = parsers_report(settings, facts, device, plans)
+        check_it_can_run(settings, facts, inventories, device.gpus)
+        report["prompts"] = prompt_notes(settings, inventories)
+        report["parsers"] = parsers_report(settings, facts, device, inventories)
     except WorkerError as error:
         return {**report, "error": error.to_owners_dict()}
     return {**report, "ok": True, "error": None}
@@ -88,12 +92,12 @@ def _cache(places: Places, cache: Cache) -> Report:
     }
 
 
-def _models(store: Store, planned: Planned) -> list[Report]:
-    wanted, plan = planned.wanted, planned.plan
+def _models(store: Store, surveyed: Surveyed) -> list[Report]:
+    wanted, inventory = surveyed.wanted, surveyed.inventory
     try:
-        if isinstance(plan, WorkerError):
-            raise plan
-        return [_model(store, each) for each in (plan, *store.plan_code(plan).values())]
+        if isinstance(inventory, WorkerError):
+            raise inventory
+        return [_model(store, each) for each in (inventory, *store.survey_code(inventory).values())]
     except WorkerError as error:
         return [_entry(wanted.needs.role, wanted.name, error)]
 
@@ -109,24 +113,26 @@ def _entry(role: str, name: str, error: WorkerError | None) -> Report:
     }
 
 
-def _model(store: Store, plan: Plan) -> Report:
-    faults = [str(fault) for fault in plan.findings.faults] if plan.files.copies else []
-    plan = with_promises(plan)
-    error = plan_error(plan) or store.lack_of_room(plan)
+def _model(store: Store, inventory: Inventory) -> Report:
+    faults = [str(fault) for fault in inventory.findings.faults] if inventory.files.copies else []
+    inventory = with_promises(inventory)
+    error = inventory_error(inventory) or store.lack_of_room(inventory)
     files: list[Report] = [
         {"name": name, "source": holder.label, "path": str(holder.folder / name)}
-        for name in sorted(plan.files.names - plan.findings.hidden)
-        if (holder := plan.files.holder(name))
+        for name in sorted(inventory.files.names - inventory.findings.hidden)
+        if (holder := inventory.files.holder(name))
     ]
-    files += [{"name": f.name, "source": "download", "path": None} for f in plan.missing]
+    files += [{"name": f.name, "source": "download", "path": None} for f in inventory.missing]
     return {
-        **_entry(plan.needs.role, str(plan.reference), error),
-        "commit": plan.commit,
-        "download_bytes": sum(file.size for file in plan.missing),
-        "copies": CachedRepo(store.places, plan.remote).inventory() if plan.remote else [],
+        **_entry(inventory.needs.role, str(inventory.reference), error),
+        "commit": inventory.commit,
+        "download_bytes": sum(file.size for file in inventory.missing),
+        "copies": CachedRepo(store.places, inventory.remote).describe_copies()
+        if inventory.remote
+        else [],
         "files": files,
         "faults": faults,
-        "warnings": warnings_of(plan),
+        "warnings": warnings_of(inventory),
     }
 
 

@@ -14,7 +14,7 @@ from vllm_worker.engine.parsers.subject import Choice, Subject
 from vllm_worker.settings import Settings
 from vllm_worker.startup.compile_cache.choice import choose_cache
 from vllm_worker.startup.parsers import known_choice, subject_of, tool_parser_for
-from vllm_worker.store.inventory import Plan
+from vllm_worker.store.inventory import Inventory
 from vllm_worker.store.survey import read_config
 from vllm_worker.system import environment
 from vllm_worker.vllm_facts.facts import Facts
@@ -26,7 +26,7 @@ _WEIGHTS = (".safetensors", ".bin", ".pt")
 
 
 def parsers_report(
-    settings: Settings, facts: Facts, device: Device, plans: dict[str, Plan]
+    settings: Settings, facts: Facts, device: Device, inventories: dict[str, Inventory]
 ) -> dict[str, Any]:
     named = settings.flags
     report: dict[str, Any] = {
@@ -34,7 +34,7 @@ def parsers_report(
         "reasoning": named.get(FlagName.REASONING_PARSER),
         "notes": [],
     }
-    choice = _choice(settings, facts, device, plans)
+    choice = _choice(settings, facts, device, inventories)
     if choice is None:
         if settings.tool_parser == "auto" or settings.chooses_reasoning_parser:
             note = "They are chosen where vLLM is installed and the tokenizer is on disk."
@@ -51,15 +51,15 @@ def parsers_report(
 
 
 def _choice(
-    settings: Settings, facts: Facts, device: Device, plans: dict[str, Plan]
+    settings: Settings, facts: Facts, device: Device, inventories: dict[str, Inventory]
 ) -> Choice | None:
-    plan = plans.get("tokenizer") or plans.get("model")
-    if plan is None or any(not file.name.endswith(_WEIGHTS) for file in plan.missing):
+    inventory = inventories.get("tokenizer") or inventories.get("model")
+    if inventory is None or any(not file.name.endswith(_WEIGHTS) for file in inventory.missing):
         return None
-    config = read_config(plans.get("model", plan), "config.json")
+    config = read_config(inventories.get("model", inventory), "config.json")
     with tempfile.TemporaryDirectory() as folder:
-        for name in plan.files.names - plan.findings.hidden:
-            if path := plan.files.path(name):
+        for name in inventory.files.names - inventory.findings.hidden:
+            if path := inventory.files.path(name):
                 (link := Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
                 link.symlink_to(path)
         subject = subject_of({**settings.flags, FlagName.TOKENIZER: folder}, config)

@@ -11,7 +11,7 @@ from vllm_worker.engine.device import installed_version
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.settings import Settings
 from vllm_worker.startup.models.inventories import OWN_ADAPTER
-from vllm_worker.store.inventory import Plan
+from vllm_worker.store.inventory import Inventory
 from vllm_worker.store.survey import read_config
 from vllm_worker.store.verify.check import is_multimodal
 from vllm_worker.store.verify.weights import is_weight
@@ -22,25 +22,29 @@ _GENERATING = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 _NOT_TRIED = "The tokenizer and chat template were not tried"
 
 
-def prompt_notes(settings: Settings, plans: dict[str, Plan]) -> list[str]:
+def prompt_notes(settings: Settings, inventories: dict[str, Inventory]) -> list[str]:
     """Raises what would stop the start, or fail every chat."""
-    flags, plan = settings.flags, plans.get("tokenizer") or plans.get("model")
-    if plan is None or flags.get(FlagName.SKIP_TOKENIZER_INIT) or not _has_template(settings, plan):
+    flags, inventory = settings.flags, inventories.get("tokenizer") or inventories.get("model")
+    if (
+        inventory is None
+        or flags.get(FlagName.SKIP_TOKENIZER_INIT)
+        or not _has_template(settings, inventory)
+    ):
         return []
-    if any(not is_weight(file.name) for file in plan.missing):
+    if any(not is_weight(file.name) for file in inventory.missing):
         return [f"{_NOT_TRIED}: they are not on disk. `vllm-worker fetch` gets them."]
     if not installed_version("transformers"):
         return [f"{_NOT_TRIED}: transformers is not installed."]
-    if problem := _unreadable(plan):
+    if problem := _unreadable(inventory):
         return [f"{_NOT_TRIED}: tokenizer.json cannot be read here ({problem})."]
     with tempfile.TemporaryDirectory() as scratch:
         adapters = {
-            name: _linked(plans[key], Path(scratch, f"adapter-{number}"))
+            name: _linked(inventories[key], Path(scratch, f"adapter-{number}"))
             for number, (key, name) in enumerate(_adapter_names(settings).items())
-            if key in plans and all(is_weight(file.name) for file in plans[key].missing)
+            if key in inventories and all(is_weight(file.name) for file in inventories[key].missing)
         }
-        subject = _about_the_model(settings, plans.get("model", plan))
-        subject |= {"folder": _linked(plan, Path(scratch, "tokenizer")), "adapters": adapters}
+        subject = _about_the_model(settings, inventories.get("model", inventory))
+        subject |= {"folder": _linked(inventory, Path(scratch, "tokenizer")), "adapters": adapters}
         trial = subprocess.run(
             [sys.executable, "-m", "vllm_worker.engine.prompts.examination"],
             input=json.dumps(subject).encode(),
@@ -58,21 +62,21 @@ def prompt_notes(settings: Settings, plans: dict[str, Plan]) -> list[str]:
     return list(verdict["notes"])
 
 
-def _has_template(settings: Settings, plan: Plan) -> bool:
+def _has_template(settings: Settings, inventory: Inventory) -> bool:
     """Mistral's tokenizer, and those of vLLM's other modes, write their prompts in code."""
     mode = settings.flags.get(FlagName.TOKENIZER_MODE) or "auto"
-    findings = plan.findings
+    findings = inventory.findings
     is_mistrals = findings.needs_mistral_tokenizer or findings.weight_format == "mistral"
     return mode in ("hf", "slow") or (mode == "auto" and not is_mistrals)
 
 
-def _unreadable(plan: Plan) -> str | None:
+def _unreadable(inventory: Inventory) -> str | None:
     """Found in a moment, where transformers takes seconds to load."""
     from tokenizers import Tokenizer
 
-    path = plan.files.path("tokenizer.json")
+    path = inventory.files.path("tokenizer.json")
     try:
-        if path and "tokenizer.json" not in plan.findings.rewritten:
+        if path and "tokenizer.json" not in inventory.findings.rewritten:
             Tokenizer.from_file(str(path))
     except Exception as error:  # it raises no narrower kind
         return str(error)[:200]
@@ -86,13 +90,13 @@ def _adapter_names(settings: Settings) -> dict[str, str]:
     return names if has_owners_template else names | {OWN_ADAPTER: settings.model}
 
 
-def _about_the_model(settings: Settings, plan: Plan) -> dict[str, Any]:
+def _about_the_model(settings: Settings, inventory: Inventory) -> dict[str, Any]:
     flags = settings.flags
     overrides, template = flags.get(FlagName.HF_OVERRIDES), flags.get(FlagName.CHAT_TEMPLATE)
-    config = plan.findings.config or read_config(plan, "config.json")
+    config = inventory.findings.config or read_config(inventory, "config.json")
     config = config | (overrides if isinstance(overrides, dict) else {})
-    is_pooling = flags.get("runner") == "pooling" or "modules.json" in plan.files.names
-    generation = read_config(plan, "generation_config.json") or config
+    is_pooling = flags.get("runner") == "pooling" or "modules.json" in inventory.files.names
+    generation = read_config(inventory, "generation_config.json") or config
     size = config.get("vocab_size")
     # A name with no Jinja in it is that of one of vLLM's own templates.
     is_built_in = bool(template) and "{" not in str(template)
@@ -109,12 +113,12 @@ def _about_the_model(settings: Settings, plan: Plan) -> dict[str, Any]:
     }
 
 
-def _linked(plan: Plan, folder: Path) -> str:
+def _linked(inventory: Inventory, folder: Path) -> str:
     folder.mkdir()
-    for name in plan.files.names - plan.findings.hidden:
+    for name in inventory.files.names - inventory.findings.hidden:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        if name in plan.findings.rewritten:
-            (folder / name).write_bytes(plan.findings.rewritten[name])
-        elif path := plan.files.path(name):
+        if name in inventory.findings.rewritten:
+            (folder / name).write_bytes(inventory.findings.rewritten[name])
+        elif path := inventory.files.path(name):
             (folder / name).symlink_to(path)
     return str(folder)

@@ -104,7 +104,7 @@ def _fill_cache(model: str | None, *, bake: bool) -> None:
         if not bake:
             # Under Ray, the other nodes run no worker that would make the engine's folder.
             store.present(prepared)
-        print(*(copy.folder for copy in prepared.plan.files.copies), sep="\n")
+        print(*(copy.folder for copy in prepared.inventory.files.copies), sep="\n")
 
 
 def _invalid(message: str, hint: str) -> WorkerError:

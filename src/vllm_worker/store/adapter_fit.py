@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 
 from vllm_worker.errors import Blame
-from vllm_worker.store.inventory import Plan
+from vllm_worker.store.inventory import Inventory
 from vllm_worker.store.measure import weight_headers
 from vllm_worker.store.needs import Fault, faults_error
 from vllm_worker.store.survey import read_config
@@ -22,20 +22,22 @@ _IN_A_LAYER = re.compile(r"([^\d]*\.)(\d+)\.")
 Shapes = Mapping[str, list[int]]
 
 
-def check_adapters(adapters: list[Plan], base: Plan | None) -> None:
+def check_adapters(adapters: list[Inventory], base: Inventory | None) -> None:
     if not adapters:
         return
     headers = weight_headers(base, _HEADER_SECONDS) if base else {}
     is_whole = base is not None and len(headers) == len(base.findings.weights)
     weights = {_WRAPPER.sub("", name): shape for name, shape in _shapes(headers, True).items()}
-    for plan in adapters:
-        config = read_config(plan, adapter.CONFIG)
+    for inventory in adapters:
+        config = read_config(inventory, adapter.CONFIG)
         faults = adapter.config_faults(config) if config else []
-        if shapes := _shapes(weight_headers(plan, _HEADER_SECONDS), False):
+        if shapes := _shapes(weight_headers(inventory, _HEADER_SECONDS), False):
             faults = faults or adapter.tensor_faults(shapes, config)
             faults = faults or _faults_on_base(shapes, weights, is_whole)
         if faults:
-            raise faults_error(f"{plan.reference} cannot be used", faults, "", Blame.DEPLOYMENT)
+            raise faults_error(
+                f"{inventory.reference} cannot be used", faults, "", Blame.DEPLOYMENT
+            )
 
 
 def _shapes(headers: Mapping[str, Mapping[str, object]], hides_packed: bool) -> Shapes:

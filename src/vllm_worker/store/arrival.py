@@ -36,19 +36,19 @@ class EarlyView:
         self.sightings: list[Sighting] = []  # of each file, from before the engine could open it
 
     def begin(self, prepared: Prepared) -> None:
-        plan = prepared.plan
-        names = [file.name for file in plan.missing]
+        inventory = prepared.inventory
+        names = [file.name for file in inventory.missing]
         if (
-            isinstance(plan.reference, Folder)  # its view is named after the weights
-            or plan.needs.load_format not in _LOAD_FORMATS
-            or plan.findings.blocking
+            isinstance(inventory.reference, Folder)  # its view is named after the weights
+            or inventory.needs.load_format not in _LOAD_FORMATS
+            or inventory.findings.blocking
             or not all(name.endswith(".safetensors") for name in names)
         ):
             return
         try:
             with ThreadPoolExecutor(_READERS) as pool:
                 headers = dict(
-                    zip(names, pool.map(lambda n: header_of(plan, n), names), strict=True)
+                    zip(names, pool.map(lambda n: header_of(inventory, n), names), strict=True)
                 )
         except (WorkerError, NeedsOneStream, ValueError) as error:
             logger.debug("No headers (%s), so the engine waits.", type(error).__name__)

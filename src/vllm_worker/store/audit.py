@@ -12,7 +12,7 @@ from typing import TypeVar
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.store.download.transfer import loading_order
-from vllm_worker.store.inventory import Plan, Prepared
+from vllm_worker.store.inventory import Inventory, Prepared
 from vllm_worker.store.needs import Fault, faults_error
 from vllm_worker.store.rewrites import Sighting, sight
 from vllm_worker.store.survey import needed_names
@@ -28,12 +28,12 @@ _STREAMS = 8
 
 
 class ChangedFiles(WorkerError):
-    """What was built on these files must go. The next plan takes them for damaged."""
+    """What was built on these files must go. The next survey takes them for damaged."""
 
 
 @dataclass(frozen=True)
 class _Entry:
-    plan: Plan
+    inventory: Inventory
     name: str
     file: KnownFile
     stamp: Stamp
@@ -42,14 +42,18 @@ class _Entry:
 
     @property
     def path(self) -> Path:
-        return self.plan.files.path(self.name) or self.file.path
+        return self.inventory.files.path(self.name) or self.file.path
 
 
 class Audit:
     def __init__(self, prepared: Iterable[Prepared]) -> None:
         """Make it before the engine opens a file, so that one replaced after that is noticed."""
-        plans = [plan for each in prepared for plan in (each.plan, *each.code.values())]
-        wanted = [(p, name) for p in plans for name in sorted(needed_names(p), key=loading_order)]
+        inventories = [
+            inventory for each in prepared for inventory in (each.inventory, *each.code.values())
+        ]
+        wanted = [
+            (p, name) for p in inventories for name in sorted(needed_names(p), key=loading_order)
+        ]
         with ThreadPoolExecutor(_STREAMS) as pool:
             entries = list(filter(None, pool.map(lambda pair: _look_up(*pair), wanted)))
         _refuse([entry for entry in entries if entry.is_sound is False])
@@ -81,20 +85,20 @@ class Audit:
             raise _changed(replaced, "was replaced, or could not be read, while it was hashed")
 
 
-def sight_files(plan: Plan) -> list[Sighting]:
+def sight_files(inventory: Inventory) -> list[Sighting]:
     """Take these before the files are hashed or loaded."""
-    files = plan.files
+    files = inventory.files
 
     def look(name: str) -> Sighting | None:
         holder = files.holder(name)
         # In a folder of the user's, a training run may be writing its logs.
-        if not holder or not (holder.is_download or name in plan.findings.used):
+        if not holder or not (holder.is_download or name in inventory.findings.used):
             return None
         known = files.known(holder, name)
         return sight(holder.folder / name, known.checksum if known else None)
 
     with ThreadPoolExecutor(_STREAMS) as pool:
-        return list(filter(None, pool.map(look, sorted(needed_names(plan)))))
+        return list(filter(None, pool.map(look, sorted(needed_names(inventory)))))
 
 
 def check_unchanged(sightings: Sequence[Sighting]) -> None:
@@ -106,7 +110,7 @@ def check_unchanged(sightings: Sequence[Sighting]) -> None:
 
 
 def mending(attempt: Callable[[], T]) -> T:
-    """`attempt` plans, fetches and audits. When it runs again, it fetches what had changed."""
+    """`attempt` surveys, fetches and audits. When it runs again, it fetches what had changed."""
     for _ in range(MENDING_ROUNDS):
         try:
             return attempt()
@@ -125,16 +129,18 @@ def changed_in_folder(folder: Path, names: Iterable[str]) -> WorkerError:
     return faults_error(f"{folder} cannot be used", faults, hint, Blame.DEPLOYMENT)
 
 
-def _look_up(plan: Plan, name: str) -> _Entry | None:
-    holder = plan.files.holder(name)
-    if not holder or not (file := plan.files.known(holder, name)):
+def _look_up(inventory: Inventory, name: str) -> _Entry | None:
+    holder = inventory.files.holder(name)
+    if not holder or not (file := inventory.files.known(holder, name)):
         return None
     try:
         stamp = stamp_of(file.path)
     except OSError:
         stamp = Stamp(0, 0, 0)  # reading it will fail
-    is_sound = plan.files.hashes.markers.recall(file, stamp)
-    return _Entry(plan, name, file, stamp, sight(file.path) if is_sound is None else None, is_sound)
+    is_sound = inventory.files.hashes.markers.recall(file, stamp)
+    return _Entry(
+        inventory, name, file, stamp, sight(file.path) if is_sound is None else None, is_sound
+    )
 
 
 def _judge(entry: _Entry, readers: int) -> bool | None:
@@ -147,15 +153,15 @@ def _judge(entry: _Entry, readers: int) -> bool | None:
         return None
     if not (entry.sighting and entry.sighting.is_like(sight(file.path))):
         return None
-    entry.plan.files.hashes.markers.note(file, entry.stamp, is_sound=is_sound)
+    entry.inventory.files.hashes.markers.note(file, entry.stamp, is_sound=is_sound)
     return is_sound
 
 
 def _refuse(changed: list[_Entry]) -> None:
     for entry in changed:
-        holder = entry.plan.files.holder(entry.name)
+        holder = entry.inventory.files.holder(entry.name)
         if holder and not holder.is_download:
-            names = [other.name for other in changed if other.plan is entry.plan]
+            names = [other.name for other in changed if other.inventory is entry.inventory]
             raise changed_in_folder(holder.folder, names)
     if changed:
         raise _changed([entry.path for entry in changed], CHANGED)

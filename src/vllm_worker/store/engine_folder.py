@@ -11,7 +11,7 @@ from typing import Any
 
 from vllm_worker.store.audit import sight_files
 from vllm_worker.store.download.transfer import disk_error
-from vllm_worker.store.inventory import Plan, Prepared
+from vllm_worker.store.inventory import Inventory, Prepared
 from vllm_worker.store.reference import COMMIT, Folder
 from vllm_worker.store.rewrites import Sighting
 from vllm_worker.store.verify.remote_code import CODE_CONFIGS
@@ -35,43 +35,45 @@ class Resolved:
 
 def present(prepared: Prepared, local_dir: Path, stand_ins: Mapping[str, bytes] = {}) -> Resolved:
     """`stand_ins` take the place of weights that are yet to come."""
-    plan = prepared.plan
-    files, findings = plan.files, plan.findings
+    inventory = prepared.inventory
+    files, findings = inventory.files, inventory.findings
     links = {n: path for n in sorted(files.names - findings.hidden) if (path := files.path(n))}
     for code in prepared.code.values():
         links |= {name: path for name in code.findings.used if (path := code.files.path(name))}
-    repairs = _edited_configs(plan)
+    repairs = _edited_configs(inventory)
     texts = {**repairs, **stand_ins}
     try:
-        version = plan.commit or ""
-        is_sampled = isinstance(plan.reference, Folder) or not COMMIT.fullmatch(version)
+        version = inventory.commit or ""
+        is_sampled = isinstance(inventory.reference, Folder) or not COMMIT.fullmatch(version)
         if is_sampled:
             content = findings.used | {n for n in links if is_weight(n) and "/" not in n}
             version = fingerprint({name: links[name] for name in content & links.keys()})
         version += "".join(f"-{str(code.commit)[:8]}" for code in prepared.code.values())
         version += "-built-in" if findings.built_in_instead else ""
-        view = local_dir / VIEWS / plan.needs.role / plan.reference.name / version
+        view = local_dir / VIEWS / inventory.needs.role / inventory.reference.name / version
         view = view.with_name(view.name + _variant(repairs, findings.hidden))
-        view = _link(plan, view, links, texts, local_dir if is_sampled else None)
+        view = _link(inventory, view, links, texts, local_dir if is_sampled else None)
     except OSError as error:
-        raise disk_error(str(plan.reference), 0, {str(error.filename): error}) from error
+        raise disk_error(str(inventory.reference), 0, {str(error.filename): error}) from error
     holders = Counter(holder.label for name in links if (holder := files.holder(name)))
     summary = ", ".join(f"{count} from {label}" for label, count in holders.items())
-    logger.info("%s %s at %s: files %s", plan.needs.role, plan.reference, version[:12], summary)
+    logger.info(
+        "%s %s at %s: files %s", inventory.needs.role, inventory.reference, version[:12], summary
+    )
     return Resolved(
         path=view,
-        identity=f"{plan.reference.name}@{version}",
+        identity=f"{inventory.reference.name}@{version}",
         config=findings.config,
         weight_files=[links[name] for name in findings.weights if name in links],
-        sightings=[s for each in (plan, *prepared.code.values()) for s in sight_files(each)],
+        sightings=[s for each in (inventory, *prepared.code.values()) for s in sight_files(each)],
         has_chat_template=findings.has_chat_template,
         needs_mistral_tokenizer=findings.needs_mistral_tokenizer,
         report={
-            "role": plan.needs.role,
-            "name": str(plan.reference),
-            "revision": plan.remote.revision if plan.remote else None,
-            "commit": plan.commit,
-            "from_cache": plan.remote is plan.reference and not plan.followed,
+            "role": inventory.needs.role,
+            "name": str(inventory.reference),
+            "revision": inventory.remote.revision if inventory.remote else None,
+            "commit": inventory.commit,
+            "from_cache": inventory.remote is inventory.reference and not inventory.followed,
             "path": str(view),
             "sources": {n: h.label for n in links if (h := files.holder(n))},
         },
@@ -87,25 +89,29 @@ def _variant(repairs: Mapping[str, bytes], hidden: set[str]) -> str:
 
 
 def _link(
-    plan: Plan, view: Path, links: dict[str, Path], texts: dict[str, bytes], claim_in: Path | None
+    inventory: Inventory,
+    view: Path,
+    links: dict[str, Path],
+    texts: dict[str, bytes],
+    claim_in: Path | None,
 ) -> Path:
     try:
         if claim_in:
-            view = claim_view(claim_in, view, plan.files.copies[0].folder, plan.commit)
+            view = claim_view(claim_in, view, inventory.files.copies[0].folder, inventory.commit)
         build_view(view, links, texts)
     except OSError as error:
-        if len(plan.files.copies) > 1 or texts or plan.findings.hidden:
+        if len(inventory.files.copies) > 1 or texts or inventory.findings.hidden:
             raise
         logger.warning("Cannot write %s (%s); using the files in place.", view, error.strerror)
-        return plan.files.copies[0].folder
+        return inventory.files.copies[0].folder
     return view
 
 
-def _edited_configs(plan: Plan) -> dict[str, bytes]:
+def _edited_configs(inventory: Inventory) -> dict[str, bytes]:
     """Configs whose auto_map must not send transformers after missing files or to the network."""
-    findings, texts = plan.findings, dict(plan.findings.rewritten)
+    findings, texts = inventory.findings, dict(inventory.findings.rewritten)
     for name in CODE_CONFIGS if findings.built_in_instead or findings.foreign_code else ():
-        content = json.loads(texts[name]) if name in texts else plan.files.mapping(name)
+        content = json.loads(texts[name]) if name in texts else inventory.files.mapping(name)
         if "auto_map" not in content:
             continue
         if name in findings.built_in_instead:

@@ -11,7 +11,7 @@ from vllm_worker.store.verify.fileset import Copy, FileSet
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class Inventory:
     reference: Reference
     needs: Needs
     folder: Copy | None  # the user's own, if the reference is one
@@ -34,5 +34,5 @@ class Plan:
 class Prepared:
     """Everything but the bulk is on disk and sound."""
 
-    plan: Plan
-    code: dict[str, Plan]  # other repos whose Python files the model names
+    inventory: Inventory
+    code: dict[str, Inventory]  # other repos whose Python files the model names

@@ -10,22 +10,22 @@ from typing import Any
 from vllm_worker.errors import WorkerError
 from vllm_worker.store.download.headers import local_header, remote_header
 from vllm_worker.store.download.source import NeedsOneStream
-from vllm_worker.store.inventory import Plan
+from vllm_worker.store.inventory import Inventory
 
 _READERS = 8
 
 
-def weight_sizes(plan: Plan) -> dict[str, int]:
-    coming = {file.name: file.size for file in plan.missing}
+def weight_sizes(inventory: Inventory) -> dict[str, int]:
+    coming = {file.name: file.size for file in inventory.missing}
     return {
-        name: path.stat().st_size if (path := plan.files.path(name)) else coming.get(name, 0)
-        for name in plan.findings.weights
+        name: path.stat().st_size if (path := inventory.files.path(name)) else coming.get(name, 0)
+        for name in inventory.findings.weights
     }
 
 
-def weight_headers(plan: Plan, seconds: float) -> dict[str, dict[str, Any]]:
+def weight_headers(inventory: Inventory, seconds: float) -> dict[str, dict[str, Any]]:
     """Those that can be read in the time. The first and last files, which differ most, go first."""
-    names = sorted(name for name in plan.findings.weights if name.endswith(".safetensors"))
+    names = sorted(name for name in inventory.findings.weights if name.endswith(".safetensors"))
     by_edge = sorted(range(len(names)), key=lambda at: min(at, len(names) - 1 - at))
     waiting, headers = deque(names[at] for at in by_edge), {}
 
@@ -33,7 +33,7 @@ def weight_headers(plan: Plan, seconds: float) -> dict[str, dict[str, Any]]:
         with contextlib.suppress(IndexError, NeedsOneStream, WorkerError):
             while name := waiting.popleft():
                 with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
-                    headers[name] = dict(json.loads(header_of(plan, name)[8:]))
+                    headers[name] = dict(json.loads(header_of(inventory, name)[8:]))
 
     readers = [threading.Thread(target=read, daemon=True) for _ in names[:_READERS]]
     deadline = time.monotonic() + seconds
@@ -45,9 +45,9 @@ def weight_headers(plan: Plan, seconds: float) -> dict[str, dict[str, Any]]:
     return dict(headers)
 
 
-def header_of(plan: Plan, name: str) -> bytes:
-    if path := plan.files.path(name):
+def header_of(inventory: Inventory, name: str) -> bytes:
+    if path := inventory.files.path(name):
         return local_header(path)
-    if not (plan.source and plan.listing and name in plan.listing.files):
+    if not (inventory.source and inventory.listing and name in inventory.listing.files):
         raise FileNotFoundError(name)
-    return remote_header(plan.source, plan.listing.files[name], plan.listing.commit)
+    return remote_header(inventory.source, inventory.listing.files[name], inventory.listing.commit)

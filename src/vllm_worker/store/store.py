@@ -15,12 +15,12 @@ from vllm_worker.store.download.selection import is_bulk
 from vllm_worker.store.download.source import Access
 from vllm_worker.store.download.transfer import Transfer, check_room, disk_error
 from vllm_worker.store.engine_folder import Resolved, present
-from vllm_worker.store.inventory import Plan, Prepared
+from vllm_worker.store.inventory import Inventory, Prepared
 from vllm_worker.store.listing import RemoteFile
 from vllm_worker.store.needs import Needs
 from vllm_worker.store.reference import Reference, Remote, parse_reference
-from vllm_worker.store.survey import consult_source, look_again, plan_from_disk, with_promises
-from vllm_worker.store.verdict import plan_error, warnings_of
+from vllm_worker.store.survey import consult_source, look_again, survey_disks, with_promises
+from vllm_worker.store.verdict import inventory_error, warnings_of
 from vllm_worker.system.disk import nearest_existing
 
 logger = logging.getLogger(__name__)
@@ -44,47 +44,47 @@ class Store:
     def __init__(self, places: Places, access: Access, *, refresh: bool = False) -> None:
         self.places, self._access, self._refresh = places, access, refresh
 
-    def plan(self, reference: Reference, needs: Needs, origin: Remote | None = None) -> Plan:
-        plan = plan_from_disk(reference, needs, self.places, origin)
-        return consult_source(plan, self.places, self._access, self._refresh)
+    def survey(self, reference: Reference, needs: Needs, origin: Remote | None = None) -> Inventory:
+        inventory = survey_disks(reference, needs, self.places, origin)
+        return consult_source(inventory, self.places, self._access, self._refresh)
 
-    def plan_code(self, plan: Plan) -> dict[str, Plan]:
-        plans = {}
-        for repo, modules in plan.findings.foreign_code.items():
+    def survey_code(self, inventory: Inventory) -> dict[str, Inventory]:
+        inventories = {}
+        for repo, modules in inventory.findings.foreign_code.items():
             needs = Needs("code", weights=False, modules=tuple(sorted(modules)))
-            reference = parse_reference(f"hf://{repo}", plan.needs.code_revision)
-            plans[repo] = self.plan(reference, needs)
-        return plans
+            reference = parse_reference(f"hf://{repo}", inventory.needs.code_revision)
+            inventories[repo] = self.survey(reference, needs)
+        return inventories
 
-    def prepare(self, plan: Plan) -> Prepared:
-        plan = self._fetch_small(plan)
-        code = {repo: self._fetch_small(each) for repo, each in self.plan_code(plan).items()}
-        for code_plan in code.values():
-            self._record(code_plan)
-        return Prepared(plan, code)
+    def prepare(self, inventory: Inventory) -> Prepared:
+        inventory = self._fetch_small(inventory)
+        code = {repo: self._fetch_small(each) for repo, each in self.survey_code(inventory).items()}
+        for code_inventory in code.values():
+            self._record(code_inventory)
+        return Prepared(inventory, code)
 
     def complete(self, prepared: Prepared, early: Arrival | None = None) -> Prepared:
         """`early` is told of the main weights before they are fetched, and as each file lands."""
-        plan = prepared.plan
-        if plan.missing:
+        inventory = prepared.inventory
+        if inventory.missing:
             # The main weights come last, so that a copy that has them has everything.
-            main = [file for file in plan.missing if file.name in plan.findings.weights]
-            self._fetch(plan, [file for file in plan.missing if file not in main])
+            main = [file for file in inventory.missing if file.name in inventory.findings.weights]
+            self._fetch(inventory, [file for file in inventory.missing if file not in main])
             if early and main:
-                plan = with_promises(look_again(plan, self.places))
-                early.begin(replace(prepared, plan=plan))
-            self._fetch(plan, main, early.land if early else _ignore)
-            plan = look_again(plan, self.places)
-            if error := plan_error(plan):
+                inventory = with_promises(look_again(inventory, self.places))
+                early.begin(replace(prepared, inventory=inventory))
+            self._fetch(inventory, main, early.land if early else _ignore)
+            inventory = look_again(inventory, self.places)
+            if error := inventory_error(inventory):
                 raise error
-        self._record(plan)
-        for warning in warnings_of(plan):
-            logger.warning("%s: %s", plan.reference, warning)
-        return replace(prepared, plan=plan)
+        self._record(inventory)
+        for warning in warnings_of(inventory):
+            logger.warning("%s: %s", inventory.reference, warning)
+        return replace(prepared, inventory=inventory)
 
     def resolve(self, reference: Reference, needs: Needs, origin: Remote | None = None) -> Resolved:
         def attempt() -> Prepared:
-            prepared = self.complete(self.prepare(self.plan(reference, needs, origin)))
+            prepared = self.complete(self.prepare(self.survey(reference, needs, origin)))
             Audit([prepared]).run()
             return prepared
 
@@ -93,9 +93,9 @@ class Store:
     def present(self, prepared: Prepared, stand_ins: Mapping[str, bytes] = {}) -> Resolved:
         return present(prepared, self.places.local_dir, stand_ins)
 
-    def lack_of_room(self, plan: Plan) -> WorkerError | None:
+    def lack_of_room(self, inventory: Inventory) -> WorkerError | None:
         """The error that fetching would end in, as far as free space tells."""
-        size = sum(file.size for file in plan.missing)
+        size = sum(file.size for file in inventory.missing)
         failures: dict[str, OSError] = {}
         for cache in self.places.writable_targets():
             try:
@@ -103,46 +103,54 @@ class Store:
                 return None
             except OSError as error:
                 failures[f"{cache.label} ({cache.root})"] = error
-        return disk_error(str(plan.remote), size, failures) if size else None
+        return disk_error(str(inventory.remote), size, failures) if size else None
 
-    def _fetch_small(self, plan: Plan) -> Plan:
+    def _fetch_small(self, inventory: Inventory) -> Inventory:
         # A second round brings what the files of the first one name, such as imported modules.
         fetched: set[RemoteFile] = set()
-        while small := [f for f in plan.missing if not is_bulk(f) and f not in fetched]:
+        while small := [f for f in inventory.missing if not is_bulk(f) and f not in fetched]:
             try:
-                self._fetch(plan, small)
+                self._fetch(inventory, small)
             except WorkerError as error:
-                if plan.findings.blocking:
+                if inventory.findings.blocking:
                     raise
-                return replace(plan, obstacle=error, missing=[])
+                return replace(inventory, obstacle=error, missing=[])
             fetched.update(small)
-            plan = look_again(plan, self.places)
+            inventory = look_again(inventory, self.places)
         # What arrived with the right checksum and is still unsound is broken at the source.
-        plan = with_promises(replace(plan, missing=[f for f in plan.missing if f not in fetched]))
-        if failure := plan_error(plan):
+        inventory = with_promises(
+            replace(inventory, missing=[f for f in inventory.missing if f not in fetched])
+        )
+        if failure := inventory_error(inventory):
             raise failure
-        return plan
+        return inventory
 
-    def _fetch(self, plan: Plan, files: list[RemoteFile], on_landed: Landed = _ignore) -> None:
+    def _fetch(
+        self, inventory: Inventory, files: list[RemoteFile], on_landed: Landed = _ignore
+    ) -> None:
         by_home: dict[Cache | None, list[RemoteFile]] = {}
         for file in files:
-            damaged_in = (c.cache for c in plan.files.copies if c.cache and file.name in c.names)
+            damaged_in = (
+                c.cache for c in inventory.files.copies if c.cache and file.name in c.names
+            )
             home = next((c for c in damaged_in if self.places.can_write(c.root)), None)
             by_home.setdefault(home, []).append(file)
         for home, group in by_home.items():
             targets = dict.fromkeys(filter(None, [home, *self.places.writable_targets()]))
-            self._fetch_to_first(plan, group, list(targets), on_landed)
+            self._fetch_to_first(inventory, group, list(targets), on_landed)
 
     def _fetch_to_first(
-        self, plan: Plan, files: list[RemoteFile], targets: list[Cache], on_landed: Landed
+        self, inventory: Inventory, files: list[RemoteFile], targets: list[Cache], on_landed: Landed
     ) -> None:
-        assert plan.source and plan.remote and plan.listing
-        subject = str(plan.remote)
-        transfer = Transfer(plan.source, subject, plan.listing.commit, self._access, on_landed)
+        assert inventory.source and inventory.remote and inventory.listing
+        subject = str(inventory.remote)
+        transfer = Transfer(
+            inventory.source, subject, inventory.listing.commit, self._access, on_landed
+        )
         failures: dict[str, OSError] = {}
         for cache in targets:
             destination = CacheDestination(
-                cache, plan.remote, plan.listing, plan.files.hashes.markers
+                cache, inventory.remote, inventory.listing, inventory.files.hashes.markers
             )
             try:
                 destination.open()
@@ -161,17 +169,17 @@ class Store:
         on_root_disk = nearest_existing(cache.root).stat().st_dev == os.stat("/").st_dev
         return _SDK_RESERVE if on_root_disk and self.places.on_platform else 0
 
-    def _record(self, plan: Plan) -> None:
+    def _record(self, inventory: Inventory) -> None:
         """Note what the source said, so that the next start need not ask."""
-        if not plan.remote or not plan.listing or plan.obstacle:
+        if not inventory.remote or not inventory.listing or inventory.obstacle:
             return
         for cache in self.places.writable_targets():
             destination = CacheDestination(
-                cache, plan.remote, plan.listing, plan.files.hashes.markers
+                cache, inventory.remote, inventory.listing, inventory.files.hashes.markers
             )
             try:
                 destination.open()
-                if plan.followed:
+                if inventory.followed:
                     destination.record_revision()
                 return
             except OSError as error:

@@ -1,4 +1,4 @@
-"""Makes a Plan from the disks and, where they fall short, the source. Writes nothing."""
+"""Makes an Inventory from the disks and, where they fall short, the source. Writes nothing."""
 
 import contextlib
 import json
@@ -16,7 +16,7 @@ from vllm_worker.store.download.retries import retrying
 from vllm_worker.store.download.selection import follow_index, only_gguf, select_files
 from vllm_worker.store.download.source import Access, Source, matches
 from vllm_worker.store.download.source_choice import open_source
-from vllm_worker.store.inventory import Plan
+from vllm_worker.store.inventory import Inventory
 from vllm_worker.store.listing import Listing, RemoteFile
 from vllm_worker.store.needs import Fault, Needs
 from vllm_worker.store.reference import COMMIT, Folder, Reference, Remote, gguf_refusal
@@ -32,9 +32,9 @@ _LARGEST_CONFIG_BYTES = 2**25
 _MAIN_WEIGHTS = (".safetensors", ".bin")
 
 
-def plan_from_disk(
+def survey_disks(
     reference: Reference, needs: Needs, places: Places, origin: Remote | None = None
-) -> Plan:
+) -> Inventory:
     folder, remote = None, origin
     if isinstance(reference, Folder):
         folder = Copy("folder", reference.path, scan(reference.path), pristine=False)
@@ -43,7 +43,7 @@ def plan_from_disk(
         remote = reference
     files = FileSet([folder] if folder else [], hashes=Hashes(Markers(places.local_dir)))
     found = check_files(files, needs, reference.name)
-    plan = Plan(
+    inventory = Inventory(
         reference=reference,
         needs=needs,
         folder=folder,
@@ -52,97 +52,120 @@ def plan_from_disk(
         files=files,
         findings=found,
     )
-    if plan.remote:
-        plan = _choose_cached(plan, CachedRepo(places, plan.remote))
-        _refuse_to_mix(plan)
-    return plan
+    if inventory.remote:
+        inventory = _choose_cached(inventory, CachedRepo(places, inventory.remote))
+        _refuse_to_mix(inventory)
+    return inventory
 
 
-def consult_source(plan: Plan, places: Places, access: Access, refresh: bool) -> Plan:
+def consult_source(
+    inventory: Inventory, places: Places, access: Access, refresh: bool
+) -> Inventory:
     """Ask the Hub or the bucket, but only if what lies on disk does not do."""
-    if not (remote := plan.remote):
-        return plan
+    if not (remote := inventory.remote):
+        return inventory
     refresh = refresh and not COMMIT.fullmatch(remote.revision)
-    if plan.commit and not refresh and (plan.findings.refused or not plan.findings.faults):
-        return plan
+    if (
+        inventory.commit
+        and not refresh
+        and (inventory.findings.refused or not inventory.findings.faults)
+    ):
+        return inventory
     try:
         source = open_source(remote, access)
-        listing, followed = _list(source, remote, None if refresh else plan.commit)
+        listing, followed = _list(source, remote, None if refresh else inventory.commit)
     except WorkerError as error:
-        return replace(plan, obstacle=error)
-    if plan.needs.weights and plan.wants_weights and only_gguf(listing.files):
+        return replace(inventory, obstacle=error)
+    if inventory.needs.weights and inventory.wants_weights and only_gguf(listing.files):
         raise gguf_refusal(remote)
-    plan = look_again(replace(plan, source=source, listing=listing, followed=followed), places)
-    _refuse_to_mix(plan)
-    return plan
-
-
-def look_again(plan: Plan, places: Places) -> Plan:
-    assert plan.remote and plan.listing
-    listing = plan.listing
-    expected = listing.files.keys() & plan.files.names.union(file.name for file in plan.missing)
-    plan = _at_commit(plan, CachedRepo(places, plan.remote), listing.commit, expected)
-    return replace(plan, missing=_still_missing(plan, listing))
-
-
-def with_promises(plan: Plan) -> Plan:
-    """Has as its findings the faults that will remain once the missing files have come."""
-    if not plan.missing:
-        return plan
-    promised = [file.name for file in plan.missing]
-    files = FileSet(
-        plan.files.copies, sizes=plan.files.sizes, promised=promised, hashes=plan.files.hashes
+    inventory = look_again(
+        replace(inventory, source=source, listing=listing, followed=followed), places
     )
-    return replace(plan, findings=check_files(files, plan.needs, plan.reference.name))
+    _refuse_to_mix(inventory)
+    return inventory
 
 
-def _at_commit(plan: Plan, cached: CachedRepo, commit: str, expected: Collection[str] = ()) -> Plan:
+def look_again(inventory: Inventory, places: Places) -> Inventory:
+    assert inventory.remote and inventory.listing
+    listing = inventory.listing
+    expected = listing.files.keys() & inventory.files.names.union(
+        file.name for file in inventory.missing
+    )
+    inventory = _at_commit(
+        inventory, CachedRepo(places, inventory.remote), listing.commit, expected
+    )
+    return replace(inventory, missing=_still_missing(inventory, listing))
+
+
+def with_promises(inventory: Inventory) -> Inventory:
+    """Has as its findings the faults that will remain once the missing files have come."""
+    if not inventory.missing:
+        return inventory
+    promised = [file.name for file in inventory.missing]
+    files = FileSet(
+        inventory.files.copies,
+        sizes=inventory.files.sizes,
+        promised=promised,
+        hashes=inventory.files.hashes,
+    )
+    return replace(
+        inventory, findings=check_files(files, inventory.needs, inventory.reference.name)
+    )
+
+
+def _at_commit(
+    inventory: Inventory, cached: CachedRepo, commit: str, expected: Collection[str] = ()
+) -> Inventory:
     copies = cached.copies(commit, expected)
-    listed = plan.listing.files if plan.listing else cached.recorded_files(commit)
-    sizes = {name: file.size for name, file in listed.items()} if listed or plan.listing else None
-    hashes = replace(plan.files.hashes, listed={n: f for n, f in listed.items() if f.digest})
-    if not plan.wants_weights:
+    listed = inventory.listing.files if inventory.listing else cached.recorded_files(commit)
+    sizes = (
+        {name: file.size for name, file in listed.items()} if listed or inventory.listing else None
+    )
+    hashes = replace(inventory.files.hashes, listed={n: f for n, f in listed.items() if f.digest})
+    if not inventory.wants_weights:
         # The origin's weights must not displace, or be loaded along with, the folder's own.
         copies = [replace(c, names=frozenset(filter(_not_weights, c.names))) for c in copies]
-    own = [plan.folder] if plan.folder else []
+    own = [inventory.folder] if inventory.folder else []
     files = FileSet([*own, *copies], sizes=sizes, absent=cached.absent(commit), hashes=hashes)
-    findings = check_files(files, plan.needs, plan.reference.name)
-    plan = replace(plan, commit=commit, files=files, findings=findings)
+    findings = check_files(files, inventory.needs, inventory.reference.name)
+    inventory = replace(inventory, commit=commit, files=files, findings=findings)
     # The check asks for no file that only the model's own code opens.
-    for name in sorted(needed_names(plan) - findings.used):
+    for name in sorted(needed_names(inventory) - findings.used):
         if files.problem(name) == CHANGED:
             findings.faults.append(Fault(name, CHANGED, fallback="Starting without it."))
-    return plan
+    return inventory
 
 
-def needed_names(plan: Plan) -> set[str]:
+def needed_names(inventory: Inventory) -> set[str]:
     """The files on disk that the engine may read: those that a download would have brought."""
-    sizes, findings = plan.files.sizes or {}, plan.findings
-    on_disk = {name: RemoteFile(name, sizes.get(name, 0), "", "") for name in plan.files.names}
-    chosen = select_files(Listing("", on_disk), plan.needs, prefer=[findings.weight_format])
+    sizes, findings = inventory.files.sizes or {}, inventory.findings
+    on_disk = {name: RemoteFile(name, sizes.get(name, 0), "", "") for name in inventory.files.names}
+    chosen = select_files(Listing("", on_disk), inventory.needs, prefer=[findings.weight_format])
     # Which of the weights at the top make the model, the check knows better.
     extras = {f.name for f in chosen if "/" in f.name or not f.name.endswith(_MAIN_WEIGHTS)}
     return (findings.used | extras) - findings.hidden
 
 
-def _choose_cached(plan: Plan, cached: CachedRepo) -> Plan:
+def _choose_cached(inventory: Inventory, cached: CachedRepo) -> Inventory:
     named = []
     for commit in filter(cached.copies, cached.named_commits()):
-        named.append(_at_commit(plan, cached, commit))
+        named.append(_at_commit(inventory, cached, commit))
         if not named[-1].findings.faults:
             break
     if usable := [each for each in named if not each.findings.blocking]:
         return usable[0]
-    unnamed = [_at_commit(plan, cached, c) for c in cached.unnamed_commits() if cached.copies(c)]
+    unnamed = [
+        _at_commit(inventory, cached, c) for c in cached.unnamed_commits() if cached.copies(c)
+    ]
     guesses = [each for each in unnamed if not each.findings.blocking]
     if len(guesses) > 1:
-        return replace(plan, ambiguous=tuple(str(each.commit) for each in guesses))
+        return replace(inventory, ambiguous=tuple(str(each.commit) for each in guesses))
     if guesses:
         return guesses[0]
     # A snapshot named after its branch has no commit at which it could be completed.
     partial = [each for each in named if COMMIT.fullmatch(each.commit or "")]
     partial = partial or (unnamed if len(unnamed) == 1 else [])
-    return max(partial, key=lambda each: len(each.files.names), default=plan)
+    return max(partial, key=lambda each: len(each.files.names), default=inventory)
 
 
 def _list(source: Source, remote: Remote, cached_commit: str | None) -> tuple[Listing, bool]:
@@ -158,39 +181,43 @@ def _list(source: Source, remote: Remote, cached_commit: str | None) -> tuple[Li
     return source.list(remote.revision), True
 
 
-def _still_missing(plan: Plan, listing: Listing) -> list[RemoteFile]:
-    needs = plan.needs if plan.wants_weights else replace(plan.needs, weights=False)
-    chosen = select_files(listing, needs, prefer=[plan.findings.weight_format])
-    names = {file.name for file in follow_index(chosen, listing, plan.files, needs)}
+def _still_missing(inventory: Inventory, listing: Listing) -> list[RemoteFile]:
+    needs = inventory.needs if inventory.wants_weights else replace(inventory.needs, weights=False)
+    chosen = select_files(listing, needs, prefer=[inventory.findings.weight_format])
+    names = {file.name for file in follow_index(chosen, listing, inventory.files, needs)}
     # Whatever the check asks for by name is fetched, even if no rule above would choose it.
     asked_for = {
         fault.name
-        for fault in plan.findings.faults
+        for fault in inventory.findings.faults
         if not is_weight(fault.name) or "/" in fault.name or fault.problem == CHANGED
     }
     names |= asked_for & listing.files.keys()
-    return [listing.files[name] for name in sorted(names) if plan.files.problem(name)]
+    return [listing.files[name] for name in sorted(names) if inventory.files.problem(name)]
 
 
-def _refuse_to_mix(plan: Plan) -> None:
+def _refuse_to_mix(inventory: Inventory) -> None:
     def proof(name: str, path: Path) -> bool | None:
-        if plan.source and plan.listing and name in plan.listing.files:
-            return matches(plan.source, plan.listing.files[name], path)
+        if inventory.source and inventory.listing and name in inventory.listing.files:
+            return matches(inventory.source, inventory.listing.files[name], path)
         return None
 
-    if plan.folder and plan.wants_weights and plan.commit:
-        check_same_weights(plan.files, f"{plan.remote} at {plan.commit}", proof)
+    if inventory.folder and inventory.wants_weights and inventory.commit:
+        check_same_weights(inventory.files, f"{inventory.remote} at {inventory.commit}", proof)
 
 
 def _not_weights(name: str) -> bool:
     return not is_weight(name) and not name.endswith(".index.json")
 
 
-def read_config(plan: Plan, name: str) -> dict[str, Any]:
+def read_config(inventory: Inventory, name: str) -> dict[str, Any]:
     """From disk, or else from the source, with nothing written. Empty if neither has it."""
-    if plan.files.path(name) or not (plan.source and plan.listing):
-        return plan.files.mapping(name)
-    source, commit, file = plan.source, plan.listing.commit, plan.listing.files.get(name)
+    if inventory.files.path(name) or not (inventory.source and inventory.listing):
+        return inventory.files.mapping(name)
+    source, commit, file = (
+        inventory.source,
+        inventory.listing.commit,
+        inventory.listing.files.get(name),
+    )
     if file is None or not 0 < file.size <= _LARGEST_CONFIG_BYTES:
         return {}
     data = retrying(lambda: b"".join(source.read(file, commit, 0, file.size)))
@@ -199,19 +226,26 @@ def read_config(plan: Plan, name: str) -> dict[str, Any]:
     return {}
 
 
-def with_remote_config(plan: Plan) -> Plan:
+def with_remote_config(inventory: Inventory) -> Inventory:
     """Also judges a config that is yet to be fetched, from a copy that does not last."""
-    coming = [file.name for file in plan.missing]
-    if not plan.needs.config or "config.json" not in coming:
-        return plan
+    coming = [file.name for file in inventory.missing]
+    if not inventory.needs.config or "config.json" not in coming:
+        return inventory
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(read_config(plan, "config.json")))
+        Path(folder, "config.json").write_text(json.dumps(read_config(inventory, "config.json")))
         copy = Copy("source", Path(folder), frozenset({"config.json"}), pristine=False)
         coming.remove("config.json")
         sizes = {
-            name: size for name, size in (plan.files.sizes or {}).items() if name != "config.json"
+            name: size
+            for name, size in (inventory.files.sizes or {}).items()
+            if name != "config.json"
         }
         files = FileSet(
-            [copy, *plan.files.copies], sizes=sizes, promised=coming, hashes=plan.files.hashes
+            [copy, *inventory.files.copies],
+            sizes=sizes,
+            promised=coming,
+            hashes=inventory.files.hashes,
         )
-        return replace(plan, findings=check_files(files, plan.needs, plan.reference.name))
+        return replace(
+            inventory, findings=check_files(files, inventory.needs, inventory.reference.name)
+        )

@@ -1,4 +1,4 @@
-"""A plan for each model that the settings name, and whether this worker could run them."""
+"""An inventory for each model that the settings name, and whether this worker could run them."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from vllm_worker.sizing import Weights, check_bounds, check_fit, with_overrides
 from vllm_worker.sizing.config import quantization
 from vllm_worker.store import Needs, Store
 from vllm_worker.store.adapter_fit import check_adapters
-from vllm_worker.store.inventory import Plan
+from vllm_worker.store.inventory import Inventory
 from vllm_worker.store.measure import weight_headers, weight_sizes
 from vllm_worker.store.needs import faults_error
 from vllm_worker.store.survey import read_config
@@ -33,16 +33,16 @@ OWN_ADAPTER = "adapter"  # the key of an adapter that MODEL_NAME names
 
 
 @dataclass(frozen=True)
-class Planned:
+class Surveyed:
     wanted: Wanted
-    plan: Plan | WorkerError
+    inventory: Inventory | WorkerError
 
 
 def uses_modelscope(settings: Settings) -> bool:
     return is_switched_on(settings.variables, "VLLM_USE_MODELSCOPE")
 
 
-def plan_models(store: Store, settings: Settings, facts: Facts) -> list[Planned]:
+def survey_models(store: Store, settings: Settings, facts: Facts) -> list[Surveyed]:
     """Writes nothing. An adapter as the model brings its base, and is checked against that."""
 
     def wanted_for(name: str, origin: str | None, **changes: Any) -> list[Wanted]:
@@ -50,83 +50,97 @@ def plan_models(store: Store, settings: Settings, facts: Facts) -> list[Planned]
         return wanted_models(name, origin, flags, facts, uses_modelscope(settings))
 
     wanted = wanted_for(settings.model, settings.model_origin)
-    first = _planned(store, wanted[0]) if wanted and wanted[0].key == "model" else None
-    if first and isinstance(plan := first.plan, Plan) and adapter.is_adapter(plan.files):
+    first = _surveyed(store, wanted[0]) if wanted and wanted[0].key == "model" else None
+    if (
+        first
+        and isinstance(inventory := first.inventory, Inventory)
+        and adapter.is_adapter(inventory.files)
+    ):
         own = replace(wanted[0], key=OWN_ADAPTER, needs=Needs("adapter"))
-        config = read_config(plan, adapter.CONFIG)
+        config = read_config(inventory, adapter.CONFIG)
         base = settings.lora_base_model or config.get("base_model_name_or_path")
         if not base or not isinstance(base, str):
             return [first]
         logger.info("%s is an adapter, and is served on %s", settings.model, base)
         changes = {"revision": None if settings.lora_base_model else config.get("revision")}
         # It was trained with its own tokenizer and chat template, where it has them.
-        has_own = "tokenizer.json" in {*plan.files.names, *(plan.files.sizes or ())}
+        has_own = "tokenizer.json" in {*inventory.files.names, *(inventory.files.sizes or ())}
         if has_own and FlagName.TOKENIZER not in settings.flags:
             changes |= {"tokenizer": own.name, FlagName.TOKENIZER_REVISION: own.revision}
         wanted = [*wanted_for(on_this_mount(base, settings.base_path), None, **changes), own]
-        first = _as_base(_planned(store, wanted[0]), settings)
+        first = _as_base(_surveyed(store, wanted[0]), settings)
     elif settings.lora_base_model:
         logger.warning("LORA_BASE_MODEL is not used: MODEL_NAME is no adapter.")
-    others = [_planned(store, item) for item in wanted[1 if first else 0 :]]
+    others = [_surveyed(store, item) for item in wanted[1 if first else 0 :]]
     return [first, *others] if first else others
 
 
-def _planned(store: Store, wanted: Wanted) -> Planned:
+def _surveyed(store: Store, wanted: Wanted) -> Surveyed:
     try:
-        return Planned(
-            wanted, store.plan(wanted.reference(), wanted.needs, wanted.origin_reference())
+        return Surveyed(
+            wanted, store.survey(wanted.reference(), wanted.needs, wanted.origin_reference())
         )
     except WorkerError as error:
-        return Planned(wanted, error)
+        return Surveyed(wanted, error)
 
 
-def _as_base(base: Planned, settings: Settings) -> Planned:
-    plan = base.plan
-    error = plan if isinstance(plan, WorkerError) else None if plan.files.copies else plan.obstacle
+def _as_base(base: Surveyed, settings: Settings) -> Surveyed:
+    inventory = base.inventory
+    error = (
+        inventory
+        if isinstance(inventory, WorkerError)
+        else None
+        if inventory.files.copies
+        else inventory.obstacle
+    )
     if error is None:
         return base
     message = f"The base of the adapter {settings.model} cannot be had. {error.message}"
     hint = f"{error.hint} LORA_BASE_MODEL names another base."
-    return Planned(base.wanted, error.copy(message=message, hint=hint))
+    return Surveyed(base.wanted, error.copy(message=message, hint=hint))
 
 
 def check_it_can_run(
-    settings: Settings, facts: Facts, plans: dict[str, Plan], gpus: Sequence[Gpu]
+    settings: Settings, facts: Facts, inventories: dict[str, Inventory], gpus: Sequence[Gpu]
 ) -> None:
     flags = settings.flags
-    configs = {key: p.findings.config or read_config(p, "config.json") for key, p in plans.items()}
+    configs = {
+        key: p.findings.config or read_config(p, "config.json") for key, p in inventories.items()
+    }
     methods = [quantization(config).get("quant_method") for config in configs.values()]
     methods += [flags.get(FlagName.QUANTIZATION), flags.get(FlagName.LOAD_FORMAT)]
     check_quantization_plugins(methods, facts)
-    adapters = [p for p in plans.values() if p.needs.role == "adapter"]
-    check_adapters(adapters, plans.get("model"))
+    adapters = [p for p in inventories.values() if p.needs.role == "adapter"]
+    check_adapters(adapters, inventories.get("model"))
     lora_flags(settings, facts, [read_config(p, adapter.CONFIG) for p in adapters])
-    if "model" not in plans:
+    if "model" not in inventories:
         return
-    plan, config = plans["model"], configs.get("hf_config_path", configs["model"])
+    inventory, config = inventories["model"], configs.get("hf_config_path", configs["model"])
     changed = with_overrides(config, flags)
     check_quantization(quantization(changed), flags.get(FlagName.QUANTIZATION), facts)
     check_quantization(quantization(configs.get("draft", {})), None, facts)
-    if _generates(flags, plan) and (fault := find_missing_head(plan.files, plan.findings, changed)):
+    if _generates(flags, inventory) and (
+        fault := find_missing_head(inventory.files, inventory.findings, changed)
+    ):
         raise faults_error(f"{settings.model} cannot be loaded", [fault], "", Blame.DEPLOYMENT)
     may_be_longer = is_switched_on(settings.variables, "VLLM_ALLOW_LONG_MAX_MODEL_LEN")
-    if plan.findings.weight_format != "mistral":  # which goes by params.json
+    if inventory.findings.weight_format != "mistral":  # which goes by params.json
         check_bounds(config, flags, may_be_longer=may_be_longer)
     share = flags.get(
         FlagName.GPU_MEMORY_UTILIZATION, facts.flags[FlagName.GPU_MEMORY_UTILIZATION].default
     )
     if not share or flags.get(FlagName.KV_CACHE_MEMORY_BYTES):  # vLLM then takes what it needs
         share = 1
-    weights = Weights(weight_sizes(plan), lambda: weight_headers(plan, _HEADER_SECONDS))
+    weights = Weights(weight_sizes(inventory), lambda: weight_headers(inventory, _HEADER_SECONDS))
     check_fit(weights, config, flags, [gpu.total_bytes for gpu in gpus], share)
 
 
-def _generates(flags: Mapping[str, Any], plan: Plan) -> bool:
+def _generates(flags: Mapping[str, Any], inventory: Inventory) -> bool:
     """Surely: vLLM takes a Sentence Transformers folder for a pooling model, which has no head."""
     is_converted = flags.get(FlagName.CONVERT, "auto") not in ("auto", "none")
     runner = flags.get(FlagName.RUNNER, "auto")
     if runner == "auto":
-        return not is_converted and "modules.json" not in plan.files.names
+        return not is_converted and "modules.json" not in inventory.files.names
     return bool(runner == "generate")
 
 

@@ -13,10 +13,10 @@ from vllm_worker.settings import Settings
 from vllm_worker.startup.library_environment import prepare_for_store
 from vllm_worker.startup.models.inventories import (
     OWN_ADAPTER,
-    Planned,
+    Surveyed,
     check_it_can_run,
     lora_flags,
-    plan_models,
+    survey_models,
     uses_modelscope,
 )
 from vllm_worker.store import (
@@ -90,7 +90,7 @@ def open_store(
 
 def fetch_models(store: Store, settings: Settings, facts: Facts) -> dict[str, Prepared]:
     def attempt() -> dict[str, Prepared]:
-        prepared = _prepare_all(store, plan_models(store, settings, facts))
+        prepared = _prepare_all(store, survey_models(store, settings, facts))
         whole = {key: store.complete(ready) for key, ready in prepared.items()}
         Audit(whole.values()).run()
         return whole
@@ -98,13 +98,13 @@ def fetch_models(store: Store, settings: Settings, facts: Facts) -> dict[str, Pr
     return mending(attempt)
 
 
-def _prepare_all(store: Store, planned: list[Planned]) -> dict[str, Prepared]:
+def _prepare_all(store: Store, surveyed: list[Surveyed]) -> dict[str, Prepared]:
     prepared, errors = {}, []
-    for item in planned:
+    for item in surveyed:
         try:
-            if isinstance(item.plan, WorkerError):
-                raise item.plan
-            prepared[item.wanted.key] = store.prepare(item.plan)
+            if isinstance(item.inventory, WorkerError):
+                raise item.inventory
+            prepared[item.wanted.key] = store.prepare(item.inventory)
         except WorkerError as error:
             errors.append(error)
     if errors:
@@ -151,9 +151,9 @@ def gather_models(
     model's own weights are to come, if the engine can start without them.
     """
     store = open_store(settings, on_pace=on_pace)
-    prepared = _prepare_all(store, plan_models(store, settings, facts))
-    check_it_can_run(settings, facts, {key: item.plan for key, item in prepared.items()}, gpus)
-    if any(item.plan.missing for item in prepared.values()):
+    prepared = _prepare_all(store, survey_models(store, settings, facts))
+    check_it_can_run(settings, facts, {key: item.inventory for key, item in prepared.items()}, gpus)
+    if any(item.inventory.missing for item in prepared.values()):
         on_download()
     whole = {key: store.complete(item) for key, item in prepared.items() if key != "model"}
     resolved = {key: store.present(item) for key, item in whole.items()}

@@ -117,7 +117,7 @@ class CachedRepo:
             return sorted(copies, key=lambda copy: -len(copy.names))[:1]
         return sorted(copies, key=lambda copy: (copy.label != "image", -len(copy.names)))
 
-    def inventory(self) -> list[dict[str, object]]:
+    def describe_copies(self) -> list[dict[str, object]]:
         return [
             {
                 "label": shelf.label,
