@@ -31,6 +31,7 @@ from vllm_worker.engine.adapters import EngineAdapters
 from vllm_worker.engine.faults import explain_start_failure, root_cause
 from vllm_worker.engine.front import nan_watch
 from vllm_worker.engine.front.cookies import keep_cookies_apart
+from vllm_worker.engine.patches import missing_names
 from vllm_worker.engine.patches.engine_fork import forking_the_engine
 from vllm_worker.engine.patches.engine_spawn import spawning_if_need_be
 from vllm_worker.engine.patches.inspection import (
@@ -122,8 +123,10 @@ class Engine:
         except WorkerError:
             raise
         except Exception as error:
+            missing_names.check_start()
             logger.error("vLLM failed to start", exc_info=error)
             raise explain_start_failure(root_cause(error, child_faults.causes())) from error
+        missing_names.check_start()
         child_faults.forget()
 
     async def _start(

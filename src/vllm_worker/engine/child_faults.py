@@ -116,6 +116,21 @@ def causes() -> list[Cause]:
     return [Cause(tuple(types), text) for types, text in rows]
 
 
+def tell_parent(topic: str, text: str) -> None:
+    """Leaves a message for the worker's process, which reads it with `told`."""
+    if is_collecting() and _is_child():
+        with contextlib.suppress(OSError), open(_path(), "a") as file:
+            file.write(json.dumps({topic: text}) + "\n")
+
+
+def told(topic: str) -> list[str]:
+    if _reports is None:
+        return []
+    _reports.seek(0)
+    rows = [json.loads(line) for line in _reports if line.endswith(b"}\n")]
+    return [row[topic] for row in rows if topic in row]
+
+
 def forget() -> None:
     """The start is over."""
     _reports.truncate(0)

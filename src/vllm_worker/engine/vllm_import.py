@@ -5,7 +5,7 @@ import logging
 
 from vllm_worker.engine.child_faults import Cause
 from vllm_worker.engine.faults import explain_start_failure
-from vllm_worker.engine.patches import quick_start, tokenizer_label
+from vllm_worker.engine.patches import missing_names, quick_start, tokenizer_label
 from vllm_worker.engine.patches.transformers_index import use_index
 from vllm_worker.engine.prepare import BAKED
 from vllm_worker.engine.versions import is_tested, unsupported
@@ -39,6 +39,7 @@ def _import(version: str) -> None:
             allow_more_stop_strings()
             importlib.import_module("vllm_worker.engine.async_engine")
     except Exception as error:
+        missing_names.check_start()
         logger.error("vLLM could not be imported", exc_info=error)
         if isinstance(error, ImportError) and not is_tested(version):
             raise unsupported(version, str(error)) from error

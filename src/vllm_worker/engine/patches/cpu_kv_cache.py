@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from vllm_worker.engine.patches.replacing import replaced
+from vllm_worker.engine.patches.unlisted import replaced
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from vllm.platforms import current_platform
 
 from vllm_worker.engine.patches.cpu_kv_cache import zero_the_kv_cache_lazily
 from vllm_worker.engine.patches.engine_spawn import START_METHOD
-from vllm_worker.engine.patches.replacing import SHORTCUTS_APPLY, replaced
+from vllm_worker.engine.patches.unlisted import SHORTCUTS_APPLY, replaced
 from vllm_worker.system import environment
 
 # The owner's choice, read before vLLM writes its own there.

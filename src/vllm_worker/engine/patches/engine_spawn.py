@@ -8,7 +8,7 @@ import torch
 from vllm.utils import system_utils
 
 from vllm_worker.engine.cuda_state import is_cuda_open
-from vllm_worker.engine.patches.replacing import replaced
+from vllm_worker.engine.patches.unlisted import replaced
 from vllm_worker.system import environment, fork_safety
 
 logger = logging.getLogger(__name__)

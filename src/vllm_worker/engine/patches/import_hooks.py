@@ -3,6 +3,8 @@
 import contextlib
 import importlib.abc
 import importlib.machinery
+import importlib.util
+import pkgutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
@@ -28,6 +30,25 @@ def patch_module(name: str, patch: Callable[[Any], None]) -> None:
     if name in sys.modules:
         patch(sys.modules[name])
     around_import(name, after)
+
+
+def after_import(name: str, action: Callable[[], None]) -> None:
+    """Runs the action now if the module is loaded, and otherwise as soon as it is."""
+    patch_module(name, lambda _: action())
+
+
+def module_exists(name: str) -> bool:
+    """Unlike `importlib.util.find_spec`, this does not import the packages above the module."""
+    if name in sys.modules:
+        return True
+    package, *parts = name.split(".")
+    spec = importlib.util.find_spec(package)
+    for part in parts:
+        folders = spec.submodule_search_locations if spec else None
+        # The folder's own finder knows namespace packages without asking for their parent.
+        finders = filter(None, map(pkgutil.get_importer, folders or ()))
+        spec = next(filter(None, (finder.find_spec(part) for finder in finders)), None)
+    return spec is not None
 
 
 def defer_import(name: str, function: str, *, by: str) -> None:

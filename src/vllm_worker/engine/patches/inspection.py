@@ -11,7 +11,7 @@ from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 
 from vllm_worker.engine.patches.engine_spawn import reason_to_spawn
-from vllm_worker.engine.patches.replacing import SHORTCUTS_APPLY, replaced
+from vllm_worker.engine.patches.unlisted import SHORTCUTS_APPLY, replaced
 
 
 def inspecting_models_cheaply(

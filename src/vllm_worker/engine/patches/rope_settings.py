@@ -12,7 +12,7 @@ from vllm.config import model as model_module
 from vllm.transformers_utils.config import patch_rope_parameters
 
 from vllm_worker.engine import rope
-from vllm_worker.engine.patches.replacing import replaced
+from vllm_worker.engine.patches.unlisted import replaced
 
 logger = logging.getLogger(__name__)
 

@@ -1,8 +1,9 @@
 """Has every process of vLLM load the tokenizer that keeps a text as it is."""
 
+import functools
 from typing import Any
 
-from vllm_worker.engine.patches.import_hooks import patch_module
+from vllm_worker.engine.patches.replacing import replace
 from vllm_worker.engine.prompts.tokenizer_checks import truest_tokenizer
 
 
@@ -16,11 +17,6 @@ class _CheckedAutoTokenizer:
         return truest_tokenizer(labelled, lambda: TokenizersBackend.from_pretrained(*args, **plain))
 
 
+@functools.cache
 def install() -> None:
-    patch_module("vllm.tokenizers.hf", _patch)
-
-
-def _patch(module: Any) -> None:
-    if not hasattr(module, "AutoTokenizer"):
-        raise ImportError("vllm.tokenizers.hf no longer loads tokenizers with AutoTokenizer")
-    module.AutoTokenizer = _CheckedAutoTokenizer
+    replace("tokenizer_label", {"AutoTokenizer": lambda _: _CheckedAutoTokenizer}, at_import=True)
