@@ -39,7 +39,7 @@ soak: setup
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 check-vllm: venv
-	PATH="$(CURDIR)/.venv-uv/bin:$$PATH" $(BIN)/python builder/check_vllm.py $(ARGS)
+	$(BIN)/python builder/check_vllm.py $(ARGS)
 
 docs: setup
 	$(BIN)/python -m builder.configuration_page

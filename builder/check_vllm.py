@@ -1,8 +1,10 @@
-"""Check the worker against official vLLM wheels: `make check-vllm ARGS="0.35.0"`.
+"""Check this checkout against official vLLM wheels: `make check-vllm ARGS="0.36.0"`.
 
-Each wheel is unpacked over this environment, with only those dependencies that the lock lacks
-altogether, and tests/contract runs on it. That needs no GPU and runs no kernel, so it shows that
-the seam fits, not that a model runs.
+Each wheel is unpacked once into .venv-wheels/, with only those dependencies that the lock lacks
+altogether. The contract tests then run with that folder in front of .venv. They need no GPU and
+run no kernel, so they show that the worker fits vLLM's code, and not that a model runs.
+
+Arguments after `--` replace the usual tests: `ARGS="0.36.0 -- tests/contract -k media"`.
 """
 
 import argparse
@@ -11,7 +13,6 @@ import re
 import shutil
 import subprocess
 import sys
-import tempfile
 from importlib import metadata
 from pathlib import Path
 
@@ -20,6 +21,8 @@ from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).resolve().parents[1]
 NEWEST = "newest"
+_WHEELS = ROOT / ".venv-wheels"
+_UV = ROOT / ".venv-uv" / "bin" / "uv"
 _TESTS = ("tests/contract/vllm_contract.py", "tests/engine/test_shared_state.py", "tests/settings")
 
 
@@ -28,50 +31,58 @@ def locked_versions() -> dict[str, str]:
     return dict(re.findall(r"^([\w.-]+)==([\w.]+)", lock, re.MULTILINE))
 
 
-def install(version: str, target: str) -> str | None:
-    """The version that was installed, or None after the installer has said why not."""
-    if not _unpack(["vllm" if version == NEWEST else f"vllm=={version}"], target):
+def _wheel_in(folder: Path) -> metadata.Distribution:
+    return metadata.Distribution.at(next(folder.glob("vllm-*.dist-info")))
+
+
+def unpacked_wheel(version: str) -> Path | None:
+    """The folder that holds this release, or None after the installer has said why it failed."""
+    folder = _WHEELS / version
+    if folder.is_dir() and version != NEWEST:
+        return folder
+    draft = _WHEELS / f"{version}.partial"
+    shutil.rmtree(draft, ignore_errors=True)
+    if not _unpack(["vllm" if version == NEWEST else f"vllm=={version}"], draft):
         return None
-    wheel = metadata.Distribution.at(next(Path(target).glob("vllm-*.dist-info")))
     locked = locked_versions()
-    new = [
+    lacking = [
         f"{needed.name}{needed.specifier}"
-        for needed in map(Requirement, wheel.requires or ())
+        for needed in map(Requirement, _wheel_in(draft).requires or ())
         if canonicalize_name(needed.name) not in locked
         and (needed.marker is None or needed.marker.evaluate({"extra": ""}))
     ]
-    return wheel.version if not new or _unpack(new, target) else None
+    if lacking and not _unpack(lacking, draft):
+        return None
+    shutil.rmtree(folder, ignore_errors=True)
+    return draft.rename(folder)
 
 
-def _unpack(requirements: list[str], target: str) -> bool:
-    uv = shutil.which("uv")
-    if uv is None:
-        sys.exit("uv is not on PATH. Fix: run this as `make check-vllm`.")
+def _unpack(requirements: list[str], target: Path) -> bool:
     options = ["--quiet", "--no-deps", "--only-binary=:all:", "--python", sys.executable]
-    command = [uv, "pip", "install", *options, "--target", target, *requirements]
+    command = [str(_UV), "pip", "install", *options, "--target", str(target), *requirements]
     return subprocess.run(command, check=False).returncode == 0
 
 
-def check(version: str) -> tuple[str, bool]:
-    with tempfile.TemporaryDirectory(prefix="check-vllm-") as target:
-        installed = install(version, target)
-        if installed is None:
-            return version, False
-        print(f"Checking vLLM {installed}", flush=True)
-        environ = {
-            **os.environ,
-            "PYTHONPATH": target,
-            "CHECKED_VLLM_VERSION": installed,
-            "VLLM_CACHE_ROOT": f"{target}/cache",
-            "VLLM_TARGET_DEVICE": "cpu",
-            "VLLM_HOST_IP": "127.0.0.1",
-            "VLLM_NO_USAGE_STATS": "1",
-        }
-        # The configuration page describes the pinned release, and no engine can start.
-        selection = ["-m", "not engine", "--ignore", "tests/settings/test_documentation.py"]
-        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *selection, *_TESTS]
-        tests = subprocess.run(command, cwd=ROOT, env=environ, check=False)
-        return installed, tests.returncode == 0
+def check(version: str, tests: list[str]) -> tuple[str, bool]:
+    folder = unpacked_wheel(version)
+    if folder is None:
+        return version, False
+    installed = _wheel_in(folder).version
+    print(f"Checking vLLM {installed}", flush=True)
+    environ = {
+        **os.environ,
+        # src/ is named because .venv may have been made for another checkout.
+        "PYTHONPATH": os.pathsep.join([str(folder), str(ROOT / "src")]),
+        "CHECKED_VLLM_VERSION": installed,
+        "VLLM_CACHE_ROOT": str(folder / "cache"),
+        "VLLM_TARGET_DEVICE": "cpu",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_NO_USAGE_STATS": "1",
+    }
+    # The configuration page describes the pinned release, and no engine can start.
+    selection = ["-m", "not engine", "--ignore", "tests/settings/test_documentation.py"]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *selection, *tests]
+    return installed, subprocess.run(command, cwd=ROOT, env=environ, check=False).returncode == 0
 
 
 def _version(text: str) -> str:
@@ -84,8 +95,10 @@ def _version(text: str) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("versions", nargs="*", type=_version, help=f"default: pinned and {NEWEST}")
-    versions = parser.parse_args().versions or (locked_versions()["vllm"], NEWEST)
-    results = [check(version) for version in versions]
+    words = sys.argv[1:]
+    end = words.index("--") if "--" in words else len(words)
+    versions = parser.parse_args(words[:end]).versions or (locked_versions()["vllm"], NEWEST)
+    results = [check(version, words[end + 1 :] or list(_TESTS)) for version in versions]
     for version, passed in results:
         print(f"vLLM {version}: {'passed' if passed else 'FAILED'}")
     return 0 if all(passed for _, passed in results) else 1
