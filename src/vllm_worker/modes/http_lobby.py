@@ -19,7 +19,7 @@ from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.modes.http_access import for_anyone, refusal_of
 from vllm_worker.settings import Settings
-from vllm_worker.startup.child import Child, Report
+from vllm_worker.system.child_process import Child, Report
 
 STARTING = WorkerError(
     Code.STARTING, "The model is still loading.", "Try again when /ping answers 200.", Blame.HOST
@@ -46,7 +46,7 @@ class Lobby:
 
 
 def _serve(
-    listeners: Sequence[socket.socket], error: WorkerError, settings: Settings, report: Report
+    listeners: Sequence[socket.socket], error: WorkerError, settings: Settings, report: Report[None]
 ) -> None:
     class Answer(BaseHTTPRequestHandler):
         timeout = 1

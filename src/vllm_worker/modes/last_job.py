@@ -9,7 +9,6 @@ import contextlib
 import hashlib
 import logging
 import pickle
-import subprocess
 import sys
 import time
 from collections.abc import AsyncGenerator
@@ -21,6 +20,7 @@ from vllm_worker import runpod_queue
 from vllm_worker.errors import WorkerError
 from vllm_worker.serving.job_runner import Job, JobRunner
 from vllm_worker.system import environment
+from vllm_worker.system.child_process import ModuleFailed, run_module
 from vllm_worker.system.disk import write_atomically
 from vllm_worker.system.logs import configure_logging
 from vllm_worker.system.processes import die_with_parent
@@ -79,13 +79,9 @@ def _pause_after(note: Path | None) -> float:
 
 def tell_one_job_from_a_new_process(error: WorkerError, local_dir: Path | None) -> None:
     """For a signal handler: the code that it interrupted may hold the event loop and any lock."""
-    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-        subprocess.run(
-            [sys.executable, "-P", "-m", __name__],
-            input=pickle.dumps((error, local_dir)),
-            timeout=SECONDS_BETWEEN_JOBS + _SECONDS_TO_ASK + _SECONDS_TO_REPORT,
-            check=False,
-        )
+    timeout = SECONDS_BETWEEN_JOBS + _SECONDS_TO_ASK + _SECONDS_TO_REPORT
+    with contextlib.suppress(OSError, ModuleFailed):
+        run_module(__name__, pickle.dumps((error, local_dir)), timeout=timeout, shares_log=True)
 
 
 if __name__ == "__main__":

@@ -3,8 +3,8 @@
 import asyncio
 
 from vllm_worker import runpod_queue
-from vllm_worker.startup.child import Child, Report
 from vllm_worker.system import fork_safety
+from vllm_worker.system.child_process import Child, Report
 
 
 class FitnessCheck:
@@ -21,6 +21,6 @@ class FitnessCheck:
         self._child.stop()
 
 
-def _check(report: Report) -> None:
+def _check(report: Report[None]) -> None:
     runpod_queue.run_fitness_checks()
     report(None)

@@ -12,9 +12,9 @@ import msgspec
 from vllm_worker.engine.parsers.subject import Choice, Subject
 from vllm_worker.errors import WorkerError
 from vllm_worker.settings import Settings
-from vllm_worker.startup.child import Child, Report
 from vllm_worker.startup.compile_cache.cache import StartupCache
 from vllm_worker.system import environment
+from vllm_worker.system.child_process import Child, Report
 from vllm_worker.vllm_facts.facts import Facts, load_facts
 from vllm_worker.vllm_facts.flag_names import FlagName
 
@@ -163,7 +163,7 @@ def _topic(subject: Subject) -> object:
     return ["parsers", _METHOD, subject.identity()]
 
 
-def _try_parsers(subject: Subject, report: Report) -> None:
+def _try_parsers(subject: Subject, report: Report[Choice]) -> None:
     # The engine is measuring the GPU's free memory meanwhile.
     environment.write({"CUDA_VISIBLE_DEVICES": ""})
     from vllm_worker.engine.parsers.choice import choose

@@ -10,13 +10,13 @@ from vllm_worker.engine.device import Device
 from vllm_worker.engine.prepare import BAKED_CACHE
 from vllm_worker.errors import WorkerError
 from vllm_worker.settings import Settings
-from vllm_worker.startup.child import Child, Report
 from vllm_worker.startup.compile_cache.cache import StartupCache
 from vllm_worker.startup.models.download_pace import PaceWarning
 from vllm_worker.startup.models.file_state import Inputs, inputs_of
 from vllm_worker.startup.models.model_files import Models, gather_models, resolve_models
 from vllm_worker.startup.models.read_ahead import read_ahead, spare_memory
 from vllm_worker.store.audit import Audit, check_unchanged
+from vllm_worker.system.child_process import Child, Report
 from vllm_worker.system.processes import process_mark
 from vllm_worker.vllm_facts.facts import Facts
 from vllm_worker.vllm_facts.flag_names import FlagName
@@ -91,7 +91,7 @@ def _prepare(
     cache: StartupCache,
     pace: PaceWarning,
     early: bool,
-    report: Report,
+    report: Report[Files | None],
 ) -> None:
     def ready(models: Models, *, is_whole: bool, is_audited: bool = False) -> Files:
         state = cache.restore(models.identity)
