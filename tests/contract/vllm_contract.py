@@ -259,7 +259,10 @@ def worker(tmp_path_factory) -> Iterator[SimpleNamespace]:
         mock.patch.object(EngineCoreClient, "make_async_mp_client", return_value=core),
         mock.patch.object(current_platform, "check_and_update_config", configure_without_kernels),
     ):
-        runner.run(engine.start(to_argv(flags, facts), lambda phase: None))
+        with engine.starting():
+            engine.configure(to_argv(flags, facts))
+            for step in (engine.launch, engine.build_app, engine.probe):
+                runner.run(step())
         context = JobContext(
             served_model=MODEL,
             routes=engine.routes,

@@ -7,7 +7,7 @@ import io
 import logging
 import threading
 from argparse import Namespace
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from types import SimpleNamespace
@@ -90,7 +90,11 @@ def parse_arguments(argv: Sequence[str]) -> Namespace:
 
 
 class Engine:
-    """One AsyncLLMEngine behind vLLM's app. Start it on the loop that will run the jobs."""
+    """One AsyncLLMEngine behind vLLM's app. Start it on the loop that will run the jobs.
+
+    The steps of its start are `configure`, `launch`, `build_app` and `probe`, in that order and
+    all inside `starting`.
+    """
 
     def __init__(
         self,
@@ -110,16 +114,12 @@ class Engine:
         self._llm: Any = None
         self._lifespan = contextlib.AsyncExitStack()
 
-    async def start(
-        self,
-        argv: Sequence[str],
-        phase_done: Callable[[str], None],
-        on_launch: Callable[[], None] | None = None,
-    ) -> None:
-        """With `on_launch`, the loop runs on while the engine loads, and calls that meanwhile."""
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        """Turns whatever a step raises into a WorkerError that names the root cause."""
         child_faults.collect()
         try:
-            await self._start(argv, phase_done, on_launch)
+            yield
         except WorkerError:
             raise
         except Exception as error:
@@ -129,12 +129,7 @@ class Engine:
         missing_names.check_start()
         child_faults.forget()
 
-    async def _start(
-        self,
-        argv: Sequence[str],
-        phase_done: Callable[[str], None],
-        on_launch: Callable[[], None] | None,
-    ) -> None:
+    def configure(self, argv: Sequence[str]) -> None:
         set_ulimit()
         args = parse_arguments(argv)
         with (
@@ -148,8 +143,14 @@ class Engine:
         check_tokenizer_of(config.model_config)
         if on_cpu():
             _encode_few_media_a_step(config)
-        phase_done("configure")
+        self._args, self._engine_args, self._config = args, engine_args, config
 
+    async def launch(self, on_launch: Callable[[], None] | None = None) -> None:
+        """Starts the engine's processes, and waits until they have loaded the model.
+
+        With `on_launch`, the event loop runs on meanwhile, and calls it once the processes exist.
+        """
+        engine_args, config = self._engine_args, self._config
         loop = asyncio.get_running_loop()
 
         def launched() -> None:
@@ -174,13 +175,14 @@ class Engine:
         self._llm = await _in_lasting_thread(build) if on_launch else build()
         self.processes.seal()
         await self._llm.reset_mm_cache()
-        phase_done("engine")
 
+    async def build_app(self) -> None:
+        args = self._args
         tasks = await self._llm.get_supported_tasks()
-        probe = None
+        self._probe = None
         if nan_watch.has_real_weights(self._llm):
             nan_watch.watch_for_nan(self._llm)
-            probe = await nan_watch.send_probe(self._llm, tasks)  # it runs while the app is built
+            self._probe = await nan_watch.send_probe(self._llm, tasks)  # it runs meanwhile
         api = self._api = importlib.import_module(_APP).build_app(
             args, tasks, self._llm.model_config
         )
@@ -197,10 +199,10 @@ class Engine:
 
             install_media_guard()
         keep_cookies_apart()
-        phase_done("app")
 
-        await nan_watch.check_probe(self._llm, probe)
-        phase_done("probe")
+    async def probe(self) -> None:
+        """Checks the reply to the trial request that `build_app` sent."""
+        await nan_watch.check_probe(self._llm, self._probe)
 
     def add_route(self, path: str, answer: Callable[[], Any]) -> None:
         self._api.add_api_route(path, answer, response_model=None)

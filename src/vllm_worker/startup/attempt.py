@@ -116,8 +116,15 @@ class StartAttempt:
         logger.info("loading %s into the engine", settings.model)
         try:
             expect_weights(view, preparation.downloader)
-            with cluster.watching_nodes(engine.processes):
-                await engine.start(argv, phases.done, on_launch)
+            with cluster.watching_nodes(engine.processes), engine.starting():
+                engine.configure(argv)
+                phases.done("configure")
+                await engine.launch(on_launch)
+                phases.done("engine")
+                await engine.build_app()
+                phases.done("app")
+                await engine.probe()
+                phases.done("probe")
             files = preparation.audited()
             phases.done("hash")
         except WorkerError:

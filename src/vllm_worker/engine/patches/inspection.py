@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import multiprocessing
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +11,8 @@ from vllm.platforms import current_platform
 
 from vllm_worker.engine.patches.engine_spawn import reason_to_spawn
 from vllm_worker.engine.patches.unlisted import SHORTCUTS_APPLY, replaced
+from vllm_worker.errors import WorkerError
+from vllm_worker.system.child_process import Child
 
 
 def inspecting_models_cheaply(
@@ -44,17 +45,10 @@ def sizing_fusion_without_cuda() -> contextlib.AbstractContextManager[None]:
 
 
 def _in_fork(work: Callable[[], Any], stock: Callable[[Any], Any]) -> Any:
-    context = multiprocessing.get_context("fork")
-    reader, writer = context.Pipe(duplex=False)
-    child = context.Process(target=lambda: writer.send(work()))
-    child.start()
-    writer.close()
     try:
-        return reader.recv()
-    except EOFError:
+        return Child[object]("inspects the model", lambda report: report(work())).result()
+    except WorkerError:
         return stock(work)  # fails with vLLM's own report, if the fork was not to blame
-    finally:
-        child.join()
 
 
 def inspect_architectures(names: Sequence[str]) -> int:
