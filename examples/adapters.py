@@ -1,6 +1,7 @@
-"""Asks each adapter that is named the same question: `python adapters.py NAME ...`.
+"""Asks several LoRA adapters the same question: `python adapters.py NAME ...`.
 
-ENDPOINT_URL is https://api.runpod.ai/v2/<id>, or http://127.0.0.1:8000/v2/local.
+Set RUNPOD_API_KEY, and set ENDPOINT_URL to https://api.runpod.ai/v2/<id>.
+For `vllm-worker serve`, use http://127.0.0.1:8000/v2/local and any key.
 """
 
 import os

@@ -1,6 +1,7 @@
-"""Transcribes a sound file: `python audio.py FILE`.
+"""Transcribes an audio file: `python audio.py FILE`.
 
-ENDPOINT_URL is https://api.runpod.ai/v2/<id>, or http://127.0.0.1:8000/v2/local.
+Set RUNPOD_API_KEY, and set ENDPOINT_URL to https://api.runpod.ai/v2/<id>.
+For `vllm-worker serve`, use http://127.0.0.1:8000/v2/local and any key.
 """
 
 import base64
@@ -13,7 +14,7 @@ import requests
 
 
 def run(job_input: dict[str, Any]) -> Any:
-    """The one output of a job that takes under 90 s."""
+    """Runs a job and returns its output. /runsync waits at most 90 s for the job to finish."""
     reply = requests.post(
         f"{os.environ['ENDPOINT_URL']}/runsync",
         headers={"Authorization": f"Bearer {os.environ['RUNPOD_API_KEY']}"},

@@ -1,6 +1,7 @@
-"""Finds the passage nearest to a question, with an embedding model.
+"""Uses an embedding model to find the passage that is closest to a question.
 
-ENDPOINT_URL is https://api.runpod.ai/v2/<id>, or http://127.0.0.1:8000/v2/local.
+Set RUNPOD_API_KEY, and set ENDPOINT_URL to https://api.runpod.ai/v2/<id>.
+For `vllm-worker serve`, use http://127.0.0.1:8000/v2/local and any key.
 """
 
 import math

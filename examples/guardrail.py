@@ -1,4 +1,4 @@
-"""Refuses jobs that hold a card number, and hides e-mail addresses in replies.
+"""A handler that rejects jobs with a credit card number, and hides e-mail addresses in replies.
 
 python examples/guardrail.py --test_input '{"input": {"prompt": "Write to me at"}}'
 """
@@ -24,7 +24,7 @@ def hide_addresses(value: Any) -> Any:
 async def handler(job: dict[str, Any]) -> dict[str, Any]:
     if CARD_NUMBER.search(json.dumps(job["input"])):
         raise vllm_worker.WorkerError("blocked", "The input holds a card number.", "Remove it.")
-    # Not streamed, as an address could straddle two chunks.
+    # Do not stream: an address that is split between two chunks would not be found.
     reply = await vllm_worker.generate(job["input"])
     return dict(hide_addresses(reply))
 

@@ -1,4 +1,4 @@
-"""Answers a question from the best-matching note, and streams the answer after its source.
+"""A handler that finds the best note for a question, and streams its name and then the answer.
 
 python examples/retrieval.py --test_input '{"input": {"question": "When does the shop open?"}}'
 """
@@ -22,7 +22,7 @@ def words(text: str) -> set[str]:
 
 
 def load_index() -> None:
-    """A real one would open a vector store here, while the engine loads its weights."""
+    """Runs once, while the model loads. A real application would open its vector store here."""
     index.update({name: words(text) for name, text in NOTES.items()})
 
 

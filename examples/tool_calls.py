@@ -1,6 +1,7 @@
-"""Has the model call a function, and answer with its result.
+"""Makes the model call a function, then sends it the result and prints its answer.
 
-ENDPOINT_URL is https://api.runpod.ai/v2/<id>, or http://127.0.0.1:8000/v2/local.
+Set RUNPOD_API_KEY, and set ENDPOINT_URL to https://api.runpod.ai/v2/<id>.
+For `vllm-worker serve`, use http://127.0.0.1:8000/v2/local and any key.
 """
 
 import json
@@ -26,7 +27,7 @@ tools: Any = [
 ]
 messages: Any = [{"role": "user", "content": "How warm is it in Paris?"}]
 
-# Without tool_choice, the model decides whether to call.
+# tool_choice forces this call. Leave it out to let the model decide whether to call a tool.
 reply = client.chat.completions.create(
     model=model,
     messages=messages,
