@@ -24,7 +24,7 @@ from testbed.harness import HANDLER, MODEL, wait_for
 
 _WITHOUT_READ_AHEAD = (
     "import vllm_worker.startup.models.preparation as files; files.spare_memory = lambda: 0;"
-    "from vllm_worker.commands.run import main; main()"
+    "import vllm_worker; vllm_worker.start()"
 )
 _STAT_FIELDS = ("st_mode", "st_nlink", "st_size", "st_uid", "st_gid")
 

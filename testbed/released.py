@@ -1,4 +1,4 @@
-"""The released commit, for tests of what it promised: its programs run, and its files open."""
+"""The released commits, for tests that their programs still run and their files still open."""
 
 import functools
 import io
@@ -9,18 +9,19 @@ from pathlib import Path
 
 from testbed.harness import ROOT
 
-COMMIT = "b5ca523"
+# Both call themselves 0.1.0. What either stored must open, and the programs of the last must run.
+FIRST, LAST = "b5ca523", "5fefe87"
 
 
 @functools.cache
-def _unpacked() -> tempfile.TemporaryDirectory:
+def _unpacked(commit: str) -> tempfile.TemporaryDirectory:
     folder = tempfile.TemporaryDirectory(prefix="released-")
-    archive = subprocess.check_output(["git", "archive", COMMIT], cwd=ROOT)
+    archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
     with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
         tar.extractall(folder.name, filter="data")
     return folder
 
 
-def released(path: str) -> Path:
+def released(path: str, commit: str = FIRST) -> Path:
     """Put `released("src")` on PYTHONPATH to run that commit's package in place of this one."""
-    return Path(_unpacked().name, path)
+    return Path(_unpacked(commit).name, path)

@@ -9,10 +9,10 @@ from typing import Any
 from vllm_worker import api
 from vllm_worker.engine.call import App, Message, Receive, Send
 from vllm_worker.jobs import JobContext
+from vllm_worker.modes.launch import program_of
 from vllm_worker.serving.job_runner import JobRunner
 from vllm_worker.serving.worker import Worker
 from vllm_worker.settings import load_settings
-from vllm_worker.startup.starter import Starter
 from vllm_worker.vllm_facts.facts import load_facts
 
 _EVENT = (
@@ -50,7 +50,8 @@ def scripted_worker(variables: Mapping[str, str] = {}, app: App = word_by_word) 
 
 def runner_on(worker: Worker, handler: Callable[[Any], Any] = api.handler) -> JobRunner:
     """As after `vllm_worker.start(handler)`."""
-    starter = Starter(None)
-    starter._worker = worker
-    starter.is_ready.set()
-    return JobRunner(handler, starter.ready, is_stock=handler is api.handler)
+
+    async def get_worker() -> Worker:
+        return worker
+
+    return JobRunner(get_worker, program_of(handler, None).handler)

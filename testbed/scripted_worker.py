@@ -10,13 +10,22 @@ import os
 import signal
 import sys
 from collections.abc import AsyncGenerator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm_worker import runpod_queue
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.system.logs import configure_logging
 
+if TYPE_CHECKING:
+    from testbed.harness import Endpoint
+
 COMMAND = (sys.executable, __file__)
+
+
+def kill_worker(endpoint: "Endpoint") -> None:
+    """Ends a test's wait: the SDK's own loop outlives SIGTERM for as long as its poll is open."""
+    os.kill(endpoint.worker.pid, signal.SIGKILL)
+    endpoint.wait_exit()
 
 
 class ListAggregate:

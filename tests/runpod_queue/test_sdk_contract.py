@@ -4,14 +4,13 @@ import asyncio
 import json
 import subprocess
 import sys
-from types import SimpleNamespace
 from typing import Any
 
 import pytest
 from aiohttp import test_utils, web
 
-from testbed.harness import Endpoint, error_of, worker_environment
-from testbed.scripted_worker import COMMAND
+from testbed.harness import ROOT, Endpoint, error_of, worker_environment
+from testbed.scripted_worker import COMMAND, kill_worker
 from vllm_worker import runpod_queue
 from vllm_worker.emulator.worker_api import ChunkFault
 from vllm_worker.runpod_queue import sdk
@@ -27,10 +26,9 @@ def python(code: str, **variables: str) -> subprocess.CompletedProcess[str]:
     )
 
 
-def test_only_a_listed_version_counts_as_tested(monkeypatch: pytest.MonkeyPatch) -> None:
-    assert runpod_queue.sdk_is_tested()
-    monkeypatch.setattr("importlib.metadata.version", lambda name: "1.99.0")
-    assert not runpod_queue.sdk_is_tested()
+def test_the_version_that_we_accept_is_the_installed_and_pinned_one() -> None:
+    assert runpod_queue.sdk_version_fault() is None
+    assert f'"runpod=={sdk.VERSION}"' in (ROOT / "pyproject.toml").read_text()
 
 
 def test_the_loop_loads_no_heavy_module_and_leaves_the_sdk_importable() -> None:
@@ -98,18 +96,7 @@ def test_the_sdks_own_loop_delivers_through_our_senders() -> None:
         assert status["output"] == ["a", "b", "c"]
         streamed, status = run(None, *[ChunkFault(False, 400)] * 6)
         assert (streamed, error_of(status)["code"]) == (["a"], "result_refused")
-        endpoint.outage(60)  # the stock loop outlives SIGTERM while its poll is open
-
-
-def test_an_sdk_that_is_built_otherwise_keeps_its_senders(monkeypatch, caplog) -> None:
-    async def stream_result(job_data, job):
-        pass
-
-    jobs = SimpleNamespace(stream_result=stream_result)
-    monkeypatch.setitem(sys.modules, "runpod.serverless.modules.rp_job", jobs)
-    runpod_queue.replace_sdk_senders(runpod_queue.notice_like)
-    assert jobs.stream_result is stream_result
-    assert "may lose or repeat" in caplog.text
+        kill_worker(endpoint)
 
 
 def test_fitness_checks_pass_when_switched_off() -> None:
@@ -146,5 +133,4 @@ def test_either_loop_delivers_and_logs_no_output(arguments: list[str]) -> None:
         assert list(endpoint.stream(job_id)) == ["private", "words"]
         assert endpoint.status(job_id)["output"] == ["private", "words"]
         assert "private" not in endpoint.log
-        # The stock loop outlives SIGTERM for as long as its poll stays open.
-        endpoint.outage(60)
+        kill_worker(endpoint)

@@ -12,8 +12,12 @@ import pytest
 import vllm_worker
 from testbed.harness import native_text
 from testbed.scripted_engine import runner_on, scripted_worker, word_by_word
+from vllm_worker.modes import outside_jobs
 from vllm_worker.runpod_queue import Result
-from vllm_worker.startup.starter import Starter
+from vllm_worker.serving.program import Program
+from vllm_worker.startup import starter
+from vllm_worker.startup.attempt import StartAttempt
+from vllm_worker.system import fork_safety
 
 pytestmark = pytest.mark.anyio
 
@@ -22,8 +26,7 @@ ENDLESS = {"prompt": "Go", "max_tokens": 10**9, "stream": True}
 
 
 @pytest.fixture(autouse=True)
-def no_starter(monkeypatch, caplog):
-    monkeypatch.setattr(Starter, "current", None)
+def readable_log(monkeypatch, caplog):
     monkeypatch.setattr(logging.getLogger("vllm_worker"), "propagate", True)
     caplog.set_level(logging.INFO, "vllm_worker")
 
@@ -49,8 +52,8 @@ class App:
 
 
 async def run(handler, job_input=SHORT, app=word_by_word, **variables):
-    handling = runner_on(scripted_worker(variables, app), handler)
-    return [output async for output in handling.run_job({"id": "j", "input": job_input})]
+    runner = runner_on(scripted_worker(variables, app), handler)
+    return [output async for output in runner.run_job({"id": "j", "input": job_input})]
 
 
 async def failure(handler, job_input=SHORT, **options):
@@ -150,7 +153,7 @@ async def test_any_other_exception_is_named_to_the_caller_and_the_prompt_is_not_
 
     error = await failure(handler)
     assert (error.code, error.to_dict()["retryable"]) == ("handler_error", False)
-    assert kind is not ValueError or "test_handling.py:" in error.message
+    assert kind is not ValueError or "test_job_runner.py:" in error.message
     assert SHORT["prompt"] not in error.message
     assert SHORT["prompt"] not in caplog.text
     assert log_line(caplog)["outcome"] == "handler_error"
@@ -162,9 +165,9 @@ async def test_an_output_that_is_not_json_is_named(output):
 
 
 async def result_of(handler):
-    handling = runner_on(scripted_worker(), handler)
-    aggregate = handling.new_aggregate()
-    async for output in handling.run_job({"id": "j", "input": {}}):
+    runner = runner_on(scripted_worker(), handler)
+    aggregate = runner.new_aggregate()
+    async for output in runner.run_job({"id": "j", "input": {}}):
         aggregate.add(output)
     return aggregate.outputs()
 
@@ -222,10 +225,10 @@ async def test_plain_functions_run_side_by_side_and_can_reach_the_engine():
         both.wait()
         return asyncio.run(vllm_worker.generate(job["input"]))["choices"][0]["text"]
 
-    handling = runner_on(scripted_worker(), handler)
+    runner = runner_on(scripted_worker(), handler)
 
     async def one():
-        return [output async for output in handling.run_job({"id": "j", "input": SHORT})]
+        return [output async for output in runner.run_job({"id": "j", "input": SHORT})]
 
     assert await asyncio.gather(one(), one()) == [[Result(" word" * 3)]] * 2
 
@@ -254,10 +257,10 @@ async def test_only_a_relayed_stream_ends_in_the_engines_error_event(relays):
         async for chunk in vllm_worker.stream(ENDLESS):
             yield chunk if relays else {"own": "shape"}
 
-    handling = runner_on(scripted_worker({"REQUEST_TIMEOUT": "0.05"}, App()), handler)
+    runner = runner_on(scripted_worker({"REQUEST_TIMEOUT": "0.05"}, App()), handler)
     last = None
     with contextlib.suppress(vllm_worker.WorkerError):
-        async for output in handling.run_job({"id": "j", "input": {}}):
+        async for output in runner.run_job({"id": "j", "input": {}}):
             last = output
     assert last.get("failure", {}).get("code") == ("request_timeout" if relays else None)
 
@@ -271,3 +274,62 @@ async def test_the_stock_handler_can_be_wrapped_and_raises_inside():
 
     assert native_text((await run(handler))[0].output) == " word" * 3
     assert await run(handler, {"promt": "x"}) == [Result("unknown_field")]
+
+
+async def whole_text(how):
+    if how == "generate":
+        return (await vllm_worker.generate(SHORT))["choices"][0]["text"]
+    outputs = (
+        vllm_worker.stream(SHORT) if how == "stream" else vllm_worker.handler({"input": SHORT})
+    )
+    return native_text([output async for output in outputs])
+
+
+@pytest.mark.parametrize("how", ["generate", "stream", "handler"])
+class TestEveryWayToTheEngine:
+    @pytest.fixture(autouse=True)
+    def no_way_but_the_job(self, monkeypatch):
+        monkeypatch.setattr(outside_jobs, "_starter", "a job must not look for a starter")
+
+    async def test_from_a_plain_handler(self, how):
+        assert await run(lambda job: asyncio.run(whole_text(how))) == [Result(" word" * 3)]
+
+    async def test_from_a_task_that_a_job_left_behind(self, how):
+        job_is_over, tasks = asyncio.Event(), []
+
+        async def later():
+            await job_is_over.wait()
+            return await whole_text(how)
+
+        async def handler(job):
+            tasks.append(asyncio.create_task(later()))
+
+        await run(handler)
+        job_is_over.set()
+        assert await tasks[0] == " word" * 3
+
+    @pytest.mark.parametrize("in_thread", [False, True])
+    async def test_from_on_start_and_from_its_threads(self, how, in_thread, monkeypatch):
+        texts = []
+
+        async def on_start():
+            texts.append(await whole_text(how))
+
+        def in_a_thread_of_its_own():
+            thread = threading.Thread(target=lambda: asyncio.run(on_start()))
+            thread.start()
+            thread.join()
+
+        async def start_engine(attempt):
+            attempt.on_start.begin()
+            await asyncio.sleep(0)
+            return scripted_worker()
+
+        monkeypatch.setattr(StartAttempt, "run", start_engine)
+        monkeypatch.setattr(fork_safety, "_hazards", [])
+        monkeypatch.setattr(starter, "deadline", lambda *_: contextlib.nullcontext())
+        program = Program(on_start=in_a_thread_of_its_own if in_thread else on_start)
+        outside_jobs.share(starter.Starter(program))
+        async with asyncio.timeout(60):
+            await outside_jobs.find_starter().ready()
+        assert texts == [" word" * 3]

@@ -8,9 +8,9 @@ import httpx
 import pytest
 
 from testbed.harness import ROOT, Endpoint, error_of, native_text, wait_for
-from testbed.real_models import small_model
+from testbed.real_models import linked_model, small_model
 from tests.faults import helpers
-from tests.support import COMMAND, GREEDY, Process, free_port
+from tests.support import COMMAND, GREEDY, Process, free_port, with_mounts
 from vllm_worker.serving import handler_file
 
 BUSY = """
@@ -97,9 +97,27 @@ def test_http_mode_does_not_serve_past_a_handler():
 
 
 @pytest.mark.engine
-def test_the_guardrail_example_refuses_and_redacts_and_stops_with_its_engine():
-    with Endpoint(command=[*COMMAND, "run", "--handler", "examples/guardrail.py"]) as endpoint:
-        endpoint.wait_ready()
+def test_on_start_is_tried_until_it_passes_and_the_guardrail_example_then_serves(tmp_path):
+    """One worker's life, from a failing `on_start` to the death of its engine."""
+    text = """
+        import pathlib
+        from examples.guardrail import handler
+        from vllm_worker.modes import queue
+
+        queue.SECONDS_BETWEEN_REFUSALS = 0
+
+        def on_start():
+            pathlib.Path(__file__).with_name("index").read_text()
+    """
+    command = [*COMMAND, "run", "--handler", written(tmp_path, text)]
+    with Endpoint(command=command, PYTHONPATH=f"{ROOT / 'src'}:{ROOT}") as endpoint:
+        error = error_of(endpoint.runsync(GREEDY, timeout=300))
+        assert error["code"] == "handler_failed"
+        assert "on_start raised FileNotFoundError" in error["message"]
+        (tmp_path / "index").touch()
+        assert native_text([endpoint.runsync(GREEDY)["output"]]).startswith(" Paris")
+        assert endpoint.log.count("Initializing a V1 LLM engine") == 1
+
         assert error_of(endpoint.runsync({"prompt": "4111 1111 1111 1111"}))["code"] == "blocked"
         echo = {"prompt": "ann@example.com, ann@example.com, ann@example.com,", "temperature": 0}
         text = native_text([endpoint.runsync(echo | {"max_tokens": 12})["output"]])
@@ -123,14 +141,21 @@ def test_the_guardrail_example_refuses_and_redacts_and_stops_with_its_engine():
 
 
 @pytest.mark.engine
-def test_the_retrieval_example_answers_from_its_index_in_a_local_run():
+def test_the_retrieval_example_answers_in_a_local_run_with_a_read_only_home(tmp_path):
+    home, scratch = tmp_path / "home", tmp_path / "tmp"
+    home.mkdir()
+    scratch.mkdir()
+    places = {"HOME": str(home), "TMPDIR": str(scratch), "XDG_CACHE_HOME": None}
     job = json.dumps({"input": {"question": "When does the shop open?"}})
-    with Process([sys.executable, "examples/retrieval.py", "--test_input", job]) as run:
+    command = [sys.executable, "examples/retrieval.py", "--test_input", job]
+    model = linked_model(tmp_path / "model")
+    with Process([*with_mounts(read_only=home), *command], MODEL_NAME=model, **places) as run:
         assert run.wait() == 0
         source, *chunks = json.loads(run.stdout)["output"]
         assert source == {"source": "hours"}
         assert "nine" in "".join(chunk["text"] for chunk in chunks)
         assert "spawned" not in run.stderr
+        assert "Read-only file system" not in run.stdout + run.stderr
         assert run.survivors() == []
 
 
@@ -151,25 +176,3 @@ def test_a_file_with_threads_and_no_main_guard_gets_all_that_the_sdk_offers(tmp_
         assert endpoint.runsync({"return": {"a": 1, "refresh_worker": True}})["output"] == {"a": 1}
         assert endpoint.wait_exit() == 0
         assert endpoint.worker.orphans == []
-
-
-@pytest.mark.engine
-def test_on_start_runs_beside_the_engine_and_its_failure_is_told_until_it_passes(tmp_path):
-    text = """
-        import pathlib
-
-        def on_start():
-            print("on_start began")
-            pathlib.Path(__file__).with_name("index").read_text()
-
-        def handler(job):
-            return "served"
-    """
-    command = [*COMMAND, "run", "--handler", written(tmp_path, text)]
-    with Endpoint(command=command, MODEL_NAME=small_model()) as endpoint:
-        error = error_of(endpoint.runsync(GREEDY, timeout=300))
-        assert error["code"] == "handler_failed"
-        assert "on_start raised FileNotFoundError" in error["message"]
-        (tmp_path / "index").touch()
-        assert endpoint.runsync(GREEDY)["output"] == "served"
-        assert endpoint.log.count("Initializing a V1 LLM engine") == 1

@@ -4,13 +4,13 @@ import sys
 import pytest
 
 from testbed.harness import worker_environment
-from testbed.released import released
+from testbed.released import FIRST, LAST, released
 from vllm_worker.engine import device
 from vllm_worker.settings import load_settings
 from vllm_worker.startup.compile_cache import choice
 from vllm_worker.vllm_facts.facts import load_facts
 
-PUBLISH_AS_RELEASED = """
+FIRST_CACHE = """
 import pathlib, sys, types
 from vllm_worker.boot.start import _startup_cache
 from vllm_worker.engine import device
@@ -22,6 +22,20 @@ cache = _startup_cache(types.SimpleNamespace(
     model="org/model", flags=flags, startup_cache=True,
     local_cache_dir=root / "local", base_path=root / "volume",
 ))
+"""
+LAST_CACHE = """
+import sys
+from vllm_worker.engine.device import Device, Gpu
+from vllm_worker.facts import load_facts
+from vllm_worker.settings import load_settings
+from vllm_worker.startup.cache_choice import choose_cache
+
+variables = {"MODEL_NAME": "org/model", "TOOL_CALL_PARSER": "hermes"}
+variables |= {"BASE_PATH": sys.argv[1] + "/volume", "LOCAL_CACHE_DIR": sys.argv[1] + "/local"}
+host = Device(False, (Gpu("NVIDIA L40", (8, 9), 48 * 2**30),))
+cache = choose_cache(load_settings(variables, load_facts()), load_facts(), host)
+"""
+PUBLISH = """
 (cache.folder / "vllm" / "startup_plan").mkdir(parents=True)
 (cache.folder / "vllm" / "startup_plan" / "plan.json").write_text("{}")
 assert cache.publish("identity", frozenset())
@@ -53,15 +67,22 @@ def test_the_key_follows_what_compiled_code_depends_on_and_no_more(choose):
     assert choose(DTYPE="float16") != choose()
 
 
-def test_an_archive_of_the_released_commit_opens_whole_at_its_own_path(choose, tmp_path):
+@pytest.mark.parametrize("commit", [FIRST, LAST])
+def test_an_archive_of_a_release_opens_whole_at_its_own_path(commit, choose, tmp_path):
     todays = choose(TOOL_CALL_PARSER="hermes")
     folder = subprocess.check_output(
-        [sys.executable, "-c", PUBLISH_AS_RELEASED, tmp_path],
-        env=worker_environment(PYTHONPATH=str(released("src"))),
+        [
+            sys.executable,
+            "-c",
+            (FIRST_CACHE if commit == FIRST else LAST_CACHE) + PUBLISH,
+            tmp_path,
+        ],
+        env=worker_environment(PYTHONPATH=str(released("src", commit))),
         text=True,
     ).strip()
     (tmp_path / "local").rename(tmp_path / "the last container's disk")
     cache = choose(TOOL_CALL_PARSER="hermes")
-    assert str(cache.folder) == folder != str(todays.folder)
+    assert str(cache.folder) == folder
+    assert (cache == todays) == (commit == LAST)  # the first release had another key
     assert cache.restore("identity") == "hit"
     assert cache.listing() == {"vllm/startup_plan/plan.json"}

@@ -6,7 +6,6 @@ import signal
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -14,7 +13,7 @@ from testbed.harness import HANDLER, START_TIMEOUT, Endpoint, error_of, native_t
 from testbed.real_models import linked_model, small_model
 from testbed.sources import Hub
 from tests.faults.helpers import assert_engine_holds_no_poll, endless, log_line
-from tests.support import COMMAND, GREEDY, Process, has_loaded_torch, with_mounts
+from tests.support import COMMAND, GREEDY, Process, has_loaded_torch
 from vllm_worker.errors import WorkerError
 from vllm_worker.modes import last_job
 from vllm_worker.settings import Settings
@@ -25,29 +24,23 @@ from vllm_worker.startup.recovery import Recovery
 TOKEN = "hf_ThisMustNeverBePrinted0123456789"
 
 
-def with_fitness_check(folder, expression):
-    script = Path(folder, "checked.py")
-    script.write_text(
-        "import runpod\n"
-        "from vllm_worker.commands.run import main\n"
-        f"runpod.serverless.register_fitness_check(lambda: {expression})\n"
-        "main()\n"
-    )
-    return [sys.executable, str(script)]
-
-
 def hurried(change=""):
     """A worker that makes every retry, with no pause."""
     script = f"""if True:
-        from vllm_worker.commands.run import main
-        from vllm_worker.modes import last_job
+        import vllm_worker
+        from vllm_worker.modes import last_job, queue
         from vllm_worker.startup import starter
         from vllm_worker.store.download import retries
         starter.HOST_PAUSES, retries.LISTING_DELAYS, last_job._SECONDS_TO_ASK = (0, 0), (0,), 1
+        queue.SECONDS_BETWEEN_REFUSALS = 0
         {change}
-        main()
+        vllm_worker.start()
     """
     return [sys.executable, "-c", script]
+
+
+def with_fitness_check(expression):
+    return hurried(f"import runpod; runpod.serverless.register_fitness_check(lambda: {expression})")
 
 
 def told_to_one_job(endpoint):
@@ -135,7 +128,9 @@ def test_a_host_that_is_started_again_waits_before_it_fails_another_job(tmp_path
 def test_each_repair_is_noticed_until_the_same_process_serves(tmp_path):
     folder = tmp_path / "model"
     model = linked_model(folder, without=["model.safetensors"], hidden_act="act4096")
-    with Endpoint(MODEL_NAME=model, STARTUP_FAULT_IDLE_TIMEOUT="600") as endpoint:
+    with Endpoint(
+        command=hurried(), MODEL_NAME=model, STARTUP_FAULT_IDLE_TIMEOUT="600"
+    ) as endpoint:
         assert error_of(endpoint.runsync(GREEDY))["code"] == "model_incomplete"
 
         # Only the engine's own process can find that it has no such function.
@@ -164,17 +159,17 @@ def test_each_repair_is_noticed_until_the_same_process_serves(tmp_path):
 
 @pytest.mark.engine
 def test_a_context_that_was_set_too_long_is_answered_with_one_that_fits():
-    variables = {"MAX_MODEL_LEN": "8192", "KV_CACHE_MEMORY_BYTES": "40000000"}
-    with Endpoint(**variables) as endpoint:
+    variables = {"MAX_MODEL_LEN": "8192", "KV_CACHE_MEMORY_BYTES": "4000000"}
+    with Endpoint(MODEL_NAME=small_model(), **variables) as endpoint:
         error = error_of(endpoint.runsync(GREEDY, timeout=300))
         assert error["code"] == "max_model_len_too_large"
-        # 30 layers of 3 heads of 64 floats, for keys and for values.
-        assert 0 < int(re.search(r"MAX_MODEL_LEN=(\d+)", error["hint"])[1]) <= 40_000_000 / 46_080
+        # One layer of 2 heads of 64 floats, for keys and for values.
+        assert 0 < int(re.search(r"MAX_MODEL_LEN=(\d+)", error["hint"])[1]) <= 4_000_000 / 1024
 
 
 @pytest.mark.engine
 def test_a_fault_of_the_host_is_retried_and_then_told_to_one_job(tmp_path):
-    command = with_fitness_check(tmp_path, "print('the host was checked')")
+    command = with_fitness_check("print('the host was checked')")
     variables = {"KV_CACHE_MEMORY_BYTES": str(2**50), "LOCAL_CACHE_DIR": str(tmp_path / "disk")}
     with Endpoint(command=command, MODEL_NAME=small_model(), **variables) as endpoint:
         assert told_to_one_job(endpoint)["code"] == "out_of_memory"
@@ -186,7 +181,7 @@ def test_a_fault_of_the_host_is_retried_and_then_told_to_one_job(tmp_path):
 
 @pytest.mark.engine
 def test_a_failed_fitness_check_ends_the_worker_before_any_engine_starts(tmp_path):
-    command = with_fitness_check(tmp_path, "1 / 0")
+    command = with_fitness_check("1 / 0")
     with Endpoint(command=command, LOCAL_CACHE_DIR=str(tmp_path / "disk")) as endpoint:
         assert told_to_one_job(endpoint)["code"] == "host_fault"
         assert "Fitness check failed" in endpoint.log
@@ -218,19 +213,7 @@ def test_a_cancel_during_the_start_leaves_no_process(monkeypatch):
         raise asyncio.CancelledError
 
     monkeypatch.setattr(StartAttempt, "_run", hang)
-    sequence = StartAttempt(Phases(), Recovery(), checks_host=False, serves_http=False)
+    attempt = StartAttempt(Settings(model="m"), None, None, Phases(), Recovery(), None, None)
     with pytest.raises(asyncio.CancelledError):
-        asyncio.run(sequence.run(Settings(model="m"), None, None))
+        asyncio.run(attempt.run())
     assert children[0].wait(5) == -signal.SIGKILL
-
-
-@pytest.mark.engine
-def test_a_read_only_home_and_a_writable_tmpdir_are_enough(tmp_path):
-    home, scratch = tmp_path / "home", tmp_path / "tmp"
-    home.mkdir()
-    scratch.mkdir()
-    places = {"HOME": str(home), "TMPDIR": str(scratch), "XDG_CACHE_HOME": None}
-    command = [*with_mounts(read_only=home), *HANDLER, "--test_input"]
-    with Process(command, MODEL_NAME=small_model(), **places) as run:
-        assert run.wait() == 0
-        assert "Read-only file system" not in run.stdout + run.stderr

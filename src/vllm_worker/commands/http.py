@@ -2,7 +2,6 @@
 
 import argparse
 
-from vllm_worker import api
 from vllm_worker.codes import Code
 from vllm_worker.commands.ports import port_number
 from vllm_worker.errors import Blame, WorkerError
@@ -39,4 +38,4 @@ def main(argv: list[str]) -> int:
             "Use a queue endpoint, or serve the bare model with `vllm-worker http --skip-handler`.",
             Blame.DEPLOYMENT,
         )
-    run_and_exit(serve_http(Program(handler=api.handler, is_stock=True, fault=fault)))
+    run_and_exit(serve_http(Program(fault=fault)))

@@ -1,43 +1,34 @@
-"""`vllm-worker run`, and the `main` that release 0.1.0's handler.py calls."""
+"""`vllm-worker run`: runs the handler's file as `python handler.py` would."""
 
-import sys
-from collections.abc import Mapping
-from typing import Any
-
-from vllm_worker import api
 from vllm_worker.errors import WorkerError
-from vllm_worker.modes.launch import launch, parser_for
+from vllm_worker.modes.launch import launch, parser_for, program_of
 from vllm_worker.serving.handler_file import find_handler_file, run_handler_file, unusable
 from vllm_worker.serving.program import Program
-from vllm_worker.system import environment, fork_safety
+from vllm_worker.system import environment
 
 HANDLER_HELP = "the Python file with your handler (default: HANDLER_FILE, or the stock handler)"
-_is_running_a_file = False
 
 
-def main(argv: list[str] | None = None) -> int:
-    global _is_running_a_file
-    if fork_safety.is_being_spawned():
-        return 0
-    if argv is None or _is_running_a_file:  # called by a handler's file
-        launch(_program_in(vars(sys.modules["__main__"])), sys.argv[1:] if argv is None else argv)
+def main(argv: list[str]) -> int:
     parser = parser_for("vllm-worker run")
     parser.add_argument("--handler", metavar="FILE", help=HANDLER_HELP)
     args, arguments = parser.parse_known_args(argv)
     if args.test_input is not None:
         arguments.append(f"--test_input={args.test_input}")
-    names: Mapping[str, Any] = {}
     try:
-        if file := find_handler_file(args.handler, environment.read()):
-            _is_running_a_file = True
-            if not callable((names := run_handler_file(file, arguments)).get("handler")):
-                raise unusable(file, "starts no worker and defines no function named handler")
+        program = _load_program(args.handler, arguments)
     except WorkerError as error:
-        launch(Program(handler=api.handler, is_stock=True, fault=error), arguments)
-    launch(_program_in(names), arguments)
+        program = Program(fault=error)
+    launch(program, arguments)
 
 
-def _program_in(names: Mapping[str, Any]) -> Program:
-    handler = names["handler"] if callable(names.get("handler")) else api.handler
-    on_start = names["on_start"] if callable(names.get("on_start")) else None
-    return Program(handler=handler, is_stock=handler is api.handler, on_start=on_start)
+def _load_program(named_file: str | None, arguments: list[str]) -> Program:
+    """Does not return if the file calls `vllm_worker.start` itself."""
+    file = find_handler_file(named_file, environment.read())
+    if file is None:
+        return Program()
+    names = run_handler_file(file, arguments)
+    handler, on_start = names.get("handler"), names.get("on_start")
+    if not callable(handler):
+        raise unusable(file, "starts no worker and defines no function named handler")
+    return program_of(handler, on_start if callable(on_start) else None)

@@ -67,7 +67,7 @@ async def _start(starter: Starter, settings: Settings, listeners: list[socket.so
     remaining = settings.startup_fault_idle_timeout  # counted, so that a pause does not use it up
     while True:
         try:
-            worker = await starter.ready(patient=True)
+            worker = await starter.ready(retries_host_faults=True)
             lobby.close()
             return worker
         except WorkerError as error:

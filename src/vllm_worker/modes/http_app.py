@@ -104,7 +104,7 @@ class HttpApp:
         self, scope: Message, receive: Receive, client: _Client, job: RunningJob
     ) -> None:
         worker = self._worker
-        job.limit_to(worker.settings.request_timeout)
+        job.time_out_after(worker.settings.request_timeout)
         self._still_sending.add(job)
         try:
             body = await job.guarded(read_body(receive, scope["headers"], worker.context.limits))

@@ -13,7 +13,7 @@ import sys
 import time
 from collections.abc import AsyncGenerator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 from urllib.parse import urlsplit
 
 from vllm_worker import runpod_queue
@@ -44,20 +44,20 @@ async def tell_one_job(error: WorkerError, local_dir: Path | None) -> None:
     async def no_worker() -> NoReturn:
         raise error
 
-    handling = JobRunner(lambda _: None, no_worker, is_stock=True)
+    runner = JobRunner(no_worker)
 
-    def run_job(job: Job) -> AsyncGenerator[Any, None]:
+    def run_job(job: Job) -> AsyncGenerator[object, None]:
         taken.set()
         if note:
             with contextlib.suppress(OSError):
                 write_atomically(note, "")
-        return handling.run_job(job)
+        return runner.run_job(job)
 
     await runpod_queue.take_jobs(
         run_job,
         concurrency=1,
         stop=taken,
-        new_aggregate=handling.new_aggregate,
+        new_aggregate=runner.new_aggregate,
         idle_exit=_SECONDS_TO_ASK,
     )
 

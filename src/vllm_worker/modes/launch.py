@@ -12,8 +12,8 @@ from vllm_worker.errors import WorkerError
 from vllm_worker.modes.lifetime import run_and_exit
 from vllm_worker.modes.local import DEFAULT_FILE, run_locally
 from vllm_worker.modes.queue import work_queue
-from vllm_worker.modes.sdk_loop import run_on_sdk_loop
-from vllm_worker.serving.program import Program
+from vllm_worker.modes.sdk_loop import refuse_jobs_on_sdk_loop, run_on_sdk_loop
+from vllm_worker.serving.program import Handler, Program
 from vllm_worker.settings import flags_despite_faults
 from vllm_worker.startup.cluster import Cluster
 from vllm_worker.system import environment, fork_safety
@@ -29,9 +29,9 @@ The runpod SDK's --rp_* flags run the handler on the SDK's own loop."""
 
 
 def start(
-    handler: Callable[[Any], Any] = api.handler,
+    handler: Callable[[Any], object] = api.handler,
     *,
-    on_start: Callable[[], Any] | None = None,
+    on_start: Callable[[], object] | None = None,
     refresh_worker: bool = False,
 ) -> None:
     """Starts the engine and runs `handler` for each job. It ends the process and never returns.
@@ -42,11 +42,14 @@ def start(
     if not callable(handler) or not (on_start is None or callable(on_start)):
         raise TypeError("Give the functions themselves: start(handler, on_start=function).")
     if not fork_safety.is_being_spawned():
-        is_stock = handler is api.handler
-        program = Program(
-            handler=handler, is_stock=is_stock, on_start=on_start, refresh_worker=refresh_worker
-        )
-        launch(program, sys.argv[1:])
+        launch(program_of(handler, on_start, refresh_worker=refresh_worker), sys.argv[1:])
+
+
+def program_of(
+    handler: Handler, on_start: Callable[[], object] | None, *, refresh_worker: bool = False
+) -> Program:
+    own_handler = None if handler is api.handler else handler
+    return Program(handler=own_handler, on_start=on_start, refresh_worker=refresh_worker)
 
 
 def parser_for(prog: str | None = None) -> argparse.ArgumentParser:
@@ -74,20 +77,20 @@ def launch(program: Program, argv: list[str]) -> NoReturn:
         parser.error(f"unrecognized arguments: {' '.join(others)}")
 
     configure_logging()
-    if not program.is_stock:
+    if program.handler is not None:
         logger.info("handler: %s", getattr(program.handler, "__qualname__", "an object"))
     if args.test_input is not None:
         run_and_exit(run_locally(program, args.test_input or DEFAULT_FILE))
-    if not others:
-        on_queue = environment.shared("RUNPOD_WEBHOOK_GET_JOB") is not None
+    if others:
+        sys.argv[1:] = others
+        run_on_sdk_loop(program)
+    if environment.shared("RUNPOD_WEBHOOK_GET_JOB") is None:
         # A node that only follows the head needs no queue.
-        if (on_queue and runpod_queue.sdk_is_tested()) or not _is_head():
-            run_and_exit(work_queue(program))
-        if not on_queue:
-            run_and_exit(run_locally(program, DEFAULT_FILE))
-        logger.warning("this runpod version is untested, so its own job loop is used")
-    sys.argv[1:] = others
-    run_on_sdk_loop(program)
+        run_and_exit(run_locally(program, DEFAULT_FILE) if _is_head() else work_queue(program))
+    sdk_fault = runpod_queue.sdk_version_fault()
+    if sdk_fault and _is_head():
+        refuse_jobs_on_sdk_loop(sdk_fault)
+    run_and_exit(work_queue(program))
 
 
 def _is_head() -> bool:

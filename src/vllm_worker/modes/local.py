@@ -10,6 +10,7 @@ from typing import Any, TextIO
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.modes import outside_jobs
 from vllm_worker.modes.lifetime import exit_on_stop_signal
 from vllm_worker.privacy.tracebacks import LOCAL_RUN
 from vllm_worker.runpod_queue import Result
@@ -23,7 +24,7 @@ DEFAULT_FILE = "test_input.json"
 _EXAMPLE = """python handler.py --test_input '{"input": {"prompt": "Hello"}}'"""
 
 
-def read_job(argument: str) -> dict[str, Any]:
+def read_job(argument: str) -> dict[str, object]:
     """`argument` is a job in JSON, or the name of a file that holds one."""
     source, text = "--test_input", argument
     try:
@@ -67,7 +68,7 @@ async def run_locally(program: Program, argument: str) -> int:
     exit_on_stop_signal(1)
     environment.write({LOCAL_RUN: "1"})
     stdout = _reserve_stdout()
-    result: dict[str, Any]
+    result: dict[str, object]
     try:
         result = await _run(program, read_job(argument))
     except WorkerError as error:
@@ -89,16 +90,17 @@ def _reserve_stdout() -> TextIO:
     return stdout
 
 
-async def _run(program: Program, job: dict[str, Any]) -> dict[str, Any]:
+async def _run(program: Program, job: dict[str, object]) -> dict[str, object]:
     starter = Starter(program)
+    outside_jobs.share(starter)
     await starter.ready()
     # vLLM's throughput figures and the job's log line would land in the middle of the text.
     logging.getLogger("vllm.v1.metrics.loggers").setLevel(logging.WARNING)
-    handling = JobRunner(program.handler, starter.ready, program.is_stock, logs_jobs=False)
-    aggregate = handling.new_aggregate()
+    runner = JobRunner(starter.ready, program.handler, logs_jobs=False)
+    aggregate = runner.new_aggregate()
     print(file=sys.stderr)
     try:
-        async with contextlib.aclosing(handling.run_job(job)) as outputs:
+        async with contextlib.aclosing(runner.run_job(job)) as outputs:
             async for output in outputs:
                 if isinstance(output, Result):
                     if output.error:

@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import Iterator
-from typing import Any
 
 from vllm_worker import runpod_queue
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.modes import outside_jobs
 from vllm_worker.modes.last_job import tell_one_job, tell_one_job_from_a_new_process
 from vllm_worker.modes.lifetime import exit_on_stop_signal, finish_on_stop_signal
 from vllm_worker.modes.stream_notices import notice_for
@@ -20,27 +21,26 @@ from vllm_worker.system.processes import keep_connections_from_forks
 logger = logging.getLogger(__name__)
 
 # Slow enough that healthy workers get nearly all of a shared queue.
-_SECONDS_BETWEEN_REFUSALS = 3.0
+SECONDS_BETWEEN_REFUSALS = 3.0
 
 
 async def work_queue(program: Program) -> int:
     exit_on_stop_signal(0)
     starter = Starter(program, takes_queue_jobs=True)
-    handling = JobRunner(program.handler, starter.ready, program.is_stock)
+    outside_jobs.share(starter)
+    runner = JobRunner(starter.ready, program.handler)
     stop = asyncio.Event()
+    take_jobs = functools.partial(
+        runpod_queue.take_jobs,
+        runner.run_job,
+        stop=stop,
+        new_aggregate=runner.new_aggregate,
+        new_notice=notice_for,
+        refresh_worker=program.refresh_worker,
+    )
 
-    async def take_jobs(**options: Any) -> None:
-        finish_on_stop_signal(stop)
-        await runpod_queue.take_jobs(
-            handling.run_job,
-            stop=stop,
-            new_aggregate=handling.new_aggregate,
-            new_notice=notice_for,
-            refresh_worker=program.refresh_worker,
-            **options,
-        )
-
-    if error := await _first_start(starter):
+    error = await _first_start(starter)
+    if error:
         logger.error("%s", error)
         # An endpoint may have several types of GPU, and the next worker a larger one.
         if starter.must_exit.is_set() or error.code == Code.MODEL_TOO_LARGE:
@@ -51,15 +51,17 @@ async def work_queue(program: Program) -> int:
         logger.error("answering jobs with this error; exiting after %g s without one", idle)
         # After a repair the engine is forked beside an open poll, which would swallow a cancel.
         keep_connections_from_forks()
-        # Each job has the start tried again, so a repair made during the long poll counts.
+        finish_on_stop_signal(stop)
+        # The start is tried again for each job, so a repair made during the long poll counts.
         with _any_of(starter.is_ready, starter.must_exit) as settled:
             await take_jobs(
-                concurrency=1, until=settled, pace=_SECONDS_BETWEEN_REFUSALS, idle_exit=idle
+                concurrency=1, until=settled, pace=SECONDS_BETWEEN_REFUSALS, idle_exit=idle
             )
         if not starter.is_ready.is_set():
             return int(starter.must_exit.is_set())
     worker = await starter.ready()
     if not stop.is_set():
+        finish_on_stop_signal(stop)
         await take_jobs(concurrency=worker.settings.max_concurrency, abandon=worker.lost)
     return int(worker.fault is not None)
 
@@ -71,7 +73,7 @@ async def _first_start(starter: Starter) -> WorkerError | None:
 
     starter.on_timeout = on_timeout
     try:
-        await starter.ready(patient=True)
+        await starter.ready(retries_host_faults=True)
     except WorkerError as error:
         return error
     except Exception as error:

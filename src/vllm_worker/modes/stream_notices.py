@@ -1,15 +1,14 @@
 """Ends an undeliverable stream in the form that its reader expects."""
 
-from typing import Any
-
 from vllm_worker.errors import WorkerError
 from vllm_worker.runpod_queue import Notice, notice_like
-from vllm_worker.serving.running_job import current_job
+from vllm_worker.serving.job_scope import current_scope
 
 
-def notice_for(output: Any, error: WorkerError) -> Notice:
+def notice_for(output: object, error: WorkerError) -> Notice:
     """Call it in the job's task, while the job waits at the `yield` of `output`."""
-    job = current_job.get()
+    scope = current_scope.get()
+    job = scope.job if scope else None
     if not (job and job.presenter and output is job.last_output):
         return notice_like(output, error)
     event = job.presenter.error_output(error)

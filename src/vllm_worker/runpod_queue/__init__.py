@@ -7,7 +7,7 @@ from vllm_worker.runpod_queue.notices import Notice, notice_like
 from vllm_worker.runpod_queue.sdk import (
     keep_outputs_out_of_the_log,
     run_fitness_checks,
-    sdk_is_tested,
+    sdk_version_fault,
     start_sdk_loop,
 )
 from vllm_worker.runpod_queue.sdk_senders import replace_sdk_senders
@@ -22,7 +22,7 @@ __all__ = [
     "notice_like",
     "replace_sdk_senders",
     "run_fitness_checks",
-    "sdk_is_tested",
+    "sdk_version_fault",
     "start_sdk_loop",
     "step_aside",
     "take_jobs",

@@ -8,14 +8,14 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import ModuleType, SimpleNamespace
-from typing import Any
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.runpod_queue.posts import Posts
 from vllm_worker.system import environment, timers
 
-TESTED_VERSIONS = frozenset({"1.12.0"})
+# We call private functions of the SDK, so no other version will do. pyproject.toml pins it.
+VERSION = "1.12.0"
 _STALL_SECONDS = 60.0
 
 # Their `__init__` files import the SDK's command line, SSH client and S3 uploader.
@@ -31,14 +31,23 @@ _HEAVY_PACKAGES = (
 _DEBUGGER = "runpod.serverless.utils.rp_debugger"
 
 
-def sdk_is_tested() -> bool:
+def sdk_version_fault() -> WorkerError | None:
+    """Why the installed SDK cannot be used, if it is not the version that we are built on."""
     from importlib.metadata import version
 
-    return version("runpod") in TESTED_VERSIONS
+    installed = version("runpod")
+    if installed == VERSION:
+        return None
+    return WorkerError(
+        Code.PACKAGE_MISSING,
+        f"This worker needs version {VERSION} of the runpod package, but {installed} is installed.",
+        f"Run `pip install runpod=={VERSION}` in the image, after your own packages.",
+        Blame.DEPLOYMENT,
+    )
 
 
 def start_sdk_loop(
-    handler: Callable[..., Any], concurrency: int, *, refresh_worker: bool = False
+    handler: Callable[..., object], concurrency: int, *, refresh_worker: bool = False
 ) -> None:
     """Hand the process to the SDK's own loop, through its public API alone."""
     keep_outputs_out_of_the_log()
@@ -59,7 +68,8 @@ def run_fitness_checks() -> None:
     # An SDK that is already imported may hold checks that the owner registered.
     with contextlib.nullcontext() if "runpod" in sys.modules else _private_sdk():
         fitness = _module("rp_fitness")
-        fitness._terminate_unhealthy = _refuse_host  # it would exit before a job could be told
+        # The SDK would exit before a job could be told.
+        vars(fitness).update(_terminate_unhealthy=_refuse_host)
         asyncio.run(fitness.run_fitness_checks())
 
 
@@ -135,7 +145,7 @@ class Sdk:
                 self._closed.wait(heartbeat.PING_INTERVAL)
 
 
-def _module(name: str) -> Any:
+def _module(name: str) -> ModuleType:
     return importlib.import_module(f"runpod.serverless.modules.{name}")
 
 

@@ -1,23 +1,15 @@
 """Puts our delivery under the SDK's own loop, in place of the two functions that it posts with."""
 
 import asyncio
-import inspect
-import logging
 import sys
+from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
 
 from vllm_worker.runpod_queue.notices import NewNotice
 from vllm_worker.runpod_queue.posts import Posts
+from vllm_worker.runpod_queue.sdk import sdk_version_fault
 from vllm_worker.runpod_queue.sender import Sender
-
-logger = logging.getLogger(__name__)
-
-_PARAMETERS = {
-    "stream_result": ["session", "job_data", "job"],
-    "send_result": ["session", "job_data", "job", "is_stream"],
-}
 
 
 @dataclass
@@ -31,21 +23,16 @@ _current: ContextVar[_Job | None] = ContextVar("sdk_job", default=None)
 
 
 def replace_sdk_senders(new_notice: NewNotice) -> None:
-    """Call it on the SDK's event loop. An SDK that is built otherwise keeps its own."""
+    """Call it on the SDK's event loop. Raises WorkerError for another version of the SDK."""
     jobs = sys.modules.get("runpod.serverless.modules.rp_job")
-    if jobs is None:
+    if jobs is None:  # the caller's loop is not the SDK's
         return
-    try:
-        for name, parameters in _PARAMETERS.items():
-            if list(inspect.signature(getattr(jobs, name)).parameters) != parameters:
-                raise AttributeError(name)
-        http = sys.modules["runpod.serverless.modules.rp_http"]
-        senders = _Senders(Posts(http, sys.modules["runpod.http_client"]), new_notice)
-    except (AttributeError, KeyError):
-        logger.warning("This SDK posts outputs its own way, so a stream may lose or repeat some.")
-        return
-    for name in _PARAMETERS:
-        setattr(jobs, name, getattr(senders, name))
+    fault = sdk_version_fault()
+    if fault:
+        raise fault
+    http = sys.modules["runpod.serverless.modules.rp_http"]
+    senders = _Senders(Posts(http, sys.modules["runpod.http_client"]), new_notice)
+    vars(jobs).update(stream_result=senders.stream_result, send_result=senders.send_result)
 
 
 class _Senders:
@@ -53,7 +40,9 @@ class _Senders:
         self._posts, self._new_notice = posts, new_notice
         self._keeper = asyncio.create_task(self._close_with_the_loop())
 
-    async def stream_result(self, session: Any, job_data: Any, job: Any) -> None:
+    async def stream_result(
+        self, session: object, job_data: dict[str, object], job: Mapping[str, str]
+    ) -> None:
         ours = self._job(job["id"])
         if ours.failure is None:
             try:
@@ -62,7 +51,11 @@ class _Senders:
                 ours.failure = error  # if it were raised, the SDK would post no result
 
     async def send_result(
-        self, session: Any, job_data: Any, job: Any, is_stream: bool = False
+        self,
+        session: object,
+        job_data: dict[str, object],
+        job: Mapping[str, str],
+        is_stream: bool = False,
     ) -> None:
         ours = self._job(job["id"])
         _current.set(None)

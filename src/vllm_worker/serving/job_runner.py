@@ -5,7 +5,6 @@ import json
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from vllm_worker.errors import WorkerError, internal_error
 from vllm_worker.jobs import Aggregate
@@ -13,89 +12,101 @@ from vllm_worker.jobs.json_text import read_json
 from vllm_worker.jobs.refusals import invalid
 from vllm_worker.runpod_queue import Result, Unread
 from vllm_worker.serving import user_code
-from vllm_worker.serving.running_job import RunningJob, current_job
+from vllm_worker.serving.job_scope import JobScope, current_scope
+from vllm_worker.serving.program import Handler
+from vllm_worker.serving.running_job import RunningJob
 from vllm_worker.serving.worker import Worker
 from vllm_worker.system.logs import logged_job_id
 
 logger = logging.getLogger(__name__)
 
-Job = Mapping[str, Any]
+Job = Mapping[str, object]
 _DONE = object()
 
 
 @dataclass(frozen=True)
 class JobRunner:
-    handler: Callable[[Any], Any]
     get_worker: Callable[[], Awaitable[Worker]]
-    is_stock: bool
+    handler: Handler | None = None  # None stands for the stock handler
     logs_jobs: bool = True
 
     def new_aggregate(self) -> Aggregate:
-        return Aggregate(merge=self.is_stock)
+        return Aggregate(merge=self.handler is None)
 
-    async def run_job(self, job: Job) -> AsyncGenerator[Any, None]:
+    async def run_job(self, job: Job) -> AsyncGenerator[object, None]:
         """Yields a stream's outputs, or one Result. Raises WorkerError to fail the job."""
-        outer = current_job.get()
+        outer_scope = current_scope.get()
         logged_job_id.set(job.get("id"))  # each job has a task of its own
-        with RunningJob(job.get("id"), logged=self.logs_jobs) as running, _coding_our_bugs():
+        with RunningJob(job.get("id"), logged=self.logs_jobs) as running, _as_internal_errors():
             worker = await self._worker()
-            running.limit_to(worker.settings.request_timeout)
-            if "input" not in job:
-                raise invalid('The job has no "input".', 'Send {"input": {...}}.')
-            if isinstance(job["input"], Unread):
-                job = {**job, "input": read_json(job["input"].take(), worker.context)}
-            current_job.set(running)
+            running.time_out_after(worker.settings.request_timeout)
+            job = _with_input_read(job, worker)
+            scope = JobScope(worker, running)
+            current_scope.set(scope)
             output = None
             try:
-                async with contextlib.aclosing(self._outputs(job, running)) as outputs:
-                    with _coding_our_bugs():
+                async with contextlib.aclosing(self._outputs(job, scope)) as outputs:
+                    with _as_internal_errors():
                         async for output in outputs:
                             yield output
             except WorkerError as error:
                 # Readers of the engine's own stream expect its form of error event.
-                relayed = self.is_stock or (output is not None and output is running.last_output)
-                if relayed and running.presenter:
+                is_relayed = output is not None and output is running.last_output
+                if running.presenter and (self.handler is None or is_relayed):
                     running.outcome = error.code
-                    if (event := running.presenter.error_output(error)) is not None:
+                    event = running.presenter.error_output(error)
+                    if event is not None:
                         yield event
                 raise
             finally:
-                current_job.set(outer)
+                current_scope.set(outer_scope)
 
     async def _worker(self) -> Worker:
         try:
             return await self.get_worker()
         except WorkerError as error:
-            if error.for_callers() is not error:
+            if error.for_callers() is not error:  # the caller is told less, so log all of it
                 logger.error("%s", error)
             raise
 
-    async def _outputs(self, job: Job, running: RunningJob) -> AsyncGenerator[Any, None]:
-        if self.is_stock:
-            async with contextlib.aclosing(self.handler(job)) as outputs:
-                async for output in outputs:
-                    yield output
+    def _outputs(self, job: Job, scope: JobScope) -> AsyncGenerator[object, None]:
+        if self.handler is None:
+            return scope.answer(job["input"])
+        return _run_users_handler(self.handler, job, scope.job)
+
+
+def _with_input_read(job: Job, worker: Worker) -> Job:
+    if "input" not in job:
+        raise invalid('The job has no "input".', 'Send {"input": {...}}.')
+    if isinstance(job["input"], Unread):
+        return {**job, "input": read_json(job["input"].take(), worker.context)}
+    return job
+
+
+async def _run_users_handler(
+    handler: Handler, job: Job, running: RunningJob
+) -> AsyncGenerator[object, None]:
+    with user_code.failing_the_job(job.get("id")):
+        value = await running.guarded(user_code.call(handler, job))
+        stream = user_code.as_stream(value)
+        if stream is None:
+            yield _result_of(user_code.as_json(value), running)
             return
-        with user_code.failing_the_job(job.get("id")):
-            value = await running.guarded(user_code.call(self.handler, job))
-            if (stream := user_code.as_stream(value)) is None:
-                yield _result_of(user_code.as_json(value), running)
-                return
-            async with contextlib.aclosing(stream):
-                while (output := await running.guarded(anext(stream, _DONE))) is not _DONE:
-                    relays = output is running.last_output
-                    output = user_code.as_json(output)
-                    if relays:
-                        running.last_output = output
-                    if isinstance(output, dict) and output.get("error"):
-                        yield _result_of({"error": output["error"]}, running)
-                        return
-                    yield output
+        async with contextlib.aclosing(stream):
+            while (output := await running.guarded(anext(stream, _DONE))) is not _DONE:
+                is_relayed = output is running.last_output
+                output = user_code.as_json(output)
+                if is_relayed:
+                    running.last_output = output
+                if isinstance(output, dict) and output.get("error"):
+                    yield _result_of({"error": output["error"]}, running)
+                    return
+                yield output
 
 
 @contextlib.contextmanager
-def _coding_our_bugs() -> Iterator[None]:
-    """The SDK's own loop would send the caller any other exception's text and traceback."""
+def _as_internal_errors() -> Iterator[None]:
+    """Turns a bug of ours into a WorkerError. The SDK's loop would send callers its traceback."""
     try:
         yield
     except WorkerError:
@@ -104,8 +115,8 @@ def _coding_our_bugs() -> Iterator[None]:
         raise internal_error(error) from None
 
 
-def _result_of(value: Any, running: RunningJob) -> Result:
-    """In the SDK's convention, two keys of a dict speak to the platform."""
+def _result_of(value: object, running: RunningJob) -> Result:
+    """As under RunPod's SDK, the keys `error` and `refresh_worker` of a dict are not output."""
     if not isinstance(value, dict):
         return Result(value)
     output = dict(value)

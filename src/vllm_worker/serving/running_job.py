@@ -9,7 +9,6 @@ import json
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextvars import ContextVar
 from types import TracebackType
 from typing import Self, TypeVar
 
@@ -25,8 +24,6 @@ T = TypeVar("T")
 _MOST_WARNINGS = 20
 # Enough to fill an engine, and few enough that light ones take little memory.
 CALLS_AT_ONCE = 512
-
-current_job: ContextVar["RunningJob | None"] = ContextVar("current_job", default=None)
 
 
 class JobEnded(asyncio.CancelledError):
@@ -54,7 +51,7 @@ class RunningJob:
         self._reading = asyncio.Lock()
         self._has_read = False
 
-    def limit_to(self, seconds: float | None) -> None:
+    def time_out_after(self, seconds: float | None) -> None:
         if seconds:
             self._timer = timers.Timer(seconds, lambda: self._expire(seconds))
 

@@ -40,6 +40,7 @@ class Worker:
         adapters: AdapterPool | None = None,
     ) -> None:
         self._adapters = adapters
+        self.loop = asyncio.get_running_loop()
         self.settings = settings
         self.context = context
         self.fault: WorkerError | None = None

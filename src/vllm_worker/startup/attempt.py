@@ -1,12 +1,17 @@
-"""One try at a start, in the boot order: model files, vLLM's import, the engine, the worker."""
+"""One attempt at a start. `_run` lists its steps in order, under the names that the log gives them.
+
+To add a step, write a method that takes the values it needs, and call it in its phase.
+"""
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from vllm_worker.codes import Code
 from vllm_worker.engine.defaults import graphs_for
-from vllm_worker.engine.device import find_device
+from vllm_worker.engine.device import Device, find_device
 from vllm_worker.engine.plugin import expect_weights
 from vllm_worker.engine.versions import is_tested
 from vllm_worker.engine.vllm_import import import_vllm
@@ -15,12 +20,14 @@ from vllm_worker.serving.worker import Worker
 from vllm_worker.settings import Settings, to_argv
 from vllm_worker.startup.assembly import assemble_worker
 from vllm_worker.startup.cluster import Cluster
+from vllm_worker.startup.compile_cache.cache import StartupCache
 from vllm_worker.startup.compile_cache.choice import choose_cache
 from vllm_worker.startup.engine_flags import engine_flags
 from vllm_worker.startup.fitness import FitnessCheck
 from vllm_worker.startup.library_environment import prepare_for_engine, prepare_for_store
 from vllm_worker.startup.models.model_files import places_for, warn_if_moved
-from vllm_worker.startup.models.preparation import FilePreparation
+from vllm_worker.startup.models.preparation import FilePreparation, Files
+from vllm_worker.startup.on_start import OnStart
 from vllm_worker.startup.parsers import ParserChoice, subject_of
 from vllm_worker.startup.phases import Phases
 from vllm_worker.startup.recovery import Launch, Recovery
@@ -28,75 +35,106 @@ from vllm_worker.system.processes import NewProcesses
 from vllm_worker.vllm_facts.facts import Facts
 from vllm_worker.vllm_facts.flag_names import FlagName
 
+if TYPE_CHECKING:
+    from vllm_worker.engine.async_engine import Engine
+
 logger = logging.getLogger(__name__)
 
 
+@dataclass
 class StartAttempt:
-    def __init__(
-        self, phases: Phases, recovery: Recovery, *, checks_host: bool, serves_http: bool
-    ) -> None:
-        self._phases, self._recovery = phases, recovery
-        self._checks_host, self._serves_http = checks_host, serves_http
+    settings: Settings
+    facts: Facts
+    jobs_at_once: int | None  # None if nothing bounds them
+    # These outlive the attempt, and remember what earlier ones did.
+    phases: Phases
+    recovery: Recovery
+    fitness: FitnessCheck
+    on_start: OnStart | None
 
-    async def run(
-        self, settings: Settings, facts: Facts, on_launch: Callable[[], None] | None
-    ) -> Worker:
-        """`on_launch` is called once the engine's processes exist. A failure leaves none."""
-        cluster, processes = Cluster(settings.flags), NewProcesses()
+    def __post_init__(self) -> None:
+        self._cluster = Cluster(self.settings.flags)
+        self._children = NewProcesses()
 
-        def launched() -> None:
-            processes.seal()
-            if on_launch:
-                on_launch()
-
+    async def run(self) -> Worker:
+        """A failed attempt tells the other nodes, and leaves no process behind."""
         try:
-            return await self._run(settings, facts, cluster, launched if on_launch else None)
+            return await self._run()
         except BaseException as error:
             stopped = WorkerError(Code.NODE_LOST, "Its start was stopped.", "", Blame.HOST)
-            cluster.give_up(error if isinstance(error, WorkerError) else stopped)
-            processes.kill()
+            self._cluster.give_up(error if isinstance(error, WorkerError) else stopped)
+            self._children.kill()
             raise
 
-    async def _run(
-        self,
-        settings: Settings,
-        facts: Facts,
-        cluster: Cluster,
-        on_launch: Callable[[], None] | None,
-    ) -> Worker:
-        phases = self._phases
-        prepare_for_store(settings, places_for(settings))
-        device = find_device(settings.variables)
-        cache = choose_cache(settings, facts, device)
-        early = self._recovery.may_start_early and _can_start_early(settings, facts)
-        preparation = FilePreparation(settings, facts, device, cache, early=early)
+    async def _run(self) -> Worker:
+        settings, facts, phase = self.settings, self.facts, self.phases.phase
+        with phase("check"):
+            prepare_for_store(settings, places_for(settings))
+            device = find_device(settings.variables)
+            cache = choose_cache(settings, facts, device)
+            preparation = self._check_model(device, cache)
+        with phase("import"):
+            prepare_for_engine(settings, device, cache)
+            self.fitness.begin()
+            logger.info("importing vLLM %s", facts.vllm_version)
+            import_vllm(facts.vllm_version)
+        with phase("wait"):
+            await self.fitness.wait()
+            files = preparation.latest()
+            flags = engine_flags(settings, files.models, self.jobs_at_once)
+            self._cluster.agree_on(files.models.identity, str(files.models.flags[FlagName.MODEL]))
+        if not self._cluster.is_head:
+            self._cluster.follow(to_argv(flags, facts))  # it never returns
+
+        parsers = ParserChoice(settings, subject_of(flags, files.models.config), cache, facts)
+        flags = self._with_savings(flags, files, device, cache) | parsers.reasoning_flags()
+        try:
+            view = None if files.is_whole else str(flags[FlagName.MODEL])
+            expect_weights(view, preparation.downloader)
+            engine = await self._start_engine(flags, files)
+            with phase("hash"):
+                files = preparation.audited()
+        except WorkerError:
+            self.recovery.check_files(preparation.raise_any_fault)
+            raise
+        self.recovery.note_success()
+        preparation.stop()
+        chosen = parsers.finish()
+        self._report(engine, files, cache)
+        return assemble_worker(
+            settings, facts, flags, files, engine, self._cluster, self.phases, chosen
+        )
+
+    async def _start_engine(self, flags: Mapping[str, object], files: Files) -> "Engine":
+        phase = self.phases.phase
+        argv = to_argv({**flags, **graphs_for(flags, self.settings.flags)}, self.facts)
+        engine = _new_engine(self.settings, files)
+        logger.info("loading %s into the engine", self.settings.model)
+        with self._cluster.watching_nodes(engine.processes), engine.starting():
+            with phase("configure"):
+                engine.configure(argv)
+            with phase("engine"):
+                await engine.launch(self._begin_on_start if self.on_start else None)
+            with phase("app"):
+                await engine.build_app()
+            with phase("probe"):
+                await engine.probe()
+        return engine
+
+    def _check_model(self, device: Device, cache: StartupCache) -> FilePreparation:
+        """Raises the faults that show at once. Downloads and hashing go on in a child process."""
+        early = self.recovery.may_start_early and _can_start_early(self.settings, self.facts)
+        preparation = FilePreparation(self.settings, self.facts, device, cache, early=early)
         preparation.wait_until_sound()
-        phases.done("check")
+        return preparation
 
-        prepare_for_engine(settings, device, cache)
-        fitness = FitnessCheck() if self._checks_host else None
-        logger.info("importing vLLM %s", facts.vllm_version)
-        import_vllm(facts.vllm_version)
-        from vllm_worker.engine.async_engine import Engine
-
-        phases.done("import")
-
-        if fitness:
-            await fitness.wait()
-            self._checks_host = False  # a later fork could not check: vLLM may open CUDA here
-        files = preparation.latest()
-        # Nothing bounds the requests of HTTP mode, unless the owner has said how many to expect.
-        bounded = not self._serves_http or "max_concurrency" in settings.sources
-        flags = engine_flags(settings, files.models, settings.max_concurrency if bounded else None)
-        cluster.agree_on(files.models.identity, str(files.models.flags[FlagName.MODEL]))
-        phases.done("wait")
-
-        if not cluster.is_head:
-            cluster.follow(to_argv(flags, facts))
-        choice = ParserChoice(settings, subject_of(flags, files.models.config), cache, facts)
+    def _with_savings(
+        self, flags: dict[str, object], files: Files, device: Device, cache: StartupCache
+    ) -> dict[str, object]:
+        """The flags, lowered as far as earlier attempts found it necessary to fit in memory."""
         launch = Launch(
             flags=flags,
-            chosen=settings.flags,
+            chosen=self.settings.flags,
             gpu_bytes=[gpu.total_bytes for gpu in device.gpus],
             model_identity=files.models.identity,
             cache=cache,
@@ -104,41 +142,30 @@ class StartAttempt:
             inputs=files.inputs,
             is_early=not files.is_whole,
         )
-        flags = self._recovery.flags_for(launch) | choice.reasoning_flags()
-        argv = to_argv(flags | graphs_for(flags, settings.flags), facts)
-        names, own = settings.flags[FlagName.SERVED_MODEL_NAME], files.models.own_adapter
-        engine = Engine(
-            guards_media=not settings.allow_private_media_urls,
-            own_adapters=dict.fromkeys(names, own) if own else {},
-            limits=settings.limits,
-        )
-        view = None if files.is_whole else str(flags[FlagName.MODEL])
-        logger.info("loading %s into the engine", settings.model)
-        try:
-            expect_weights(view, preparation.downloader)
-            with cluster.watching_nodes(engine.processes), engine.starting():
-                engine.configure(argv)
-                phases.done("configure")
-                await engine.launch(on_launch)
-                phases.done("engine")
-                await engine.build_app()
-                phases.done("app")
-                await engine.probe()
-                phases.done("probe")
-            files = preparation.audited()
-            phases.done("hash")
-        except WorkerError:
-            self._recovery.check_files(preparation.raise_any_fault)
-            raise
-        self._recovery.note_success()
-        preparation.stop()
-        parsers = choice.finish()
-        if FlagName.MAX_MODEL_LEN not in settings.flags:
-            logger.info("context length: %d tokens, the most that fits", engine.context_length)
+        return self.recovery.flags_for(launch)
 
+    def _begin_on_start(self) -> None:
+        assert self.on_start
+        self._children.seal()  # processes that the user's code starts are not ours to kill
+        self.on_start.begin()
+
+    def _report(self, engine: "Engine", files: Files, cache: StartupCache) -> None:
+        """Tells the log and later workers what this start found. No job waits for it."""
+        if FlagName.MAX_MODEL_LEN not in self.settings.flags:
+            logger.info("context length: %d tokens, the most that fits", engine.context_length)
         _in_background(lambda: cache.publish(files.models.identity, files.cache_listing))
-        _in_background(lambda: warn_if_moved(files.models, settings))
-        return assemble_worker(settings, facts, flags, files, engine, cluster, phases, parsers)
+        _in_background(lambda: warn_if_moved(files.models, self.settings))
+
+
+def _new_engine(settings: Settings, files: Files) -> "Engine":
+    from vllm_worker.engine.async_engine import Engine
+
+    names, adapter = settings.flags[FlagName.SERVED_MODEL_NAME], files.models.own_adapter
+    return Engine(
+        guards_media=not settings.allow_private_media_urls,
+        own_adapters=dict.fromkeys(names, adapter) if adapter else {},
+        limits=settings.limits,
+    )
 
 
 def _can_start_early(settings: Settings, facts: Facts) -> bool:

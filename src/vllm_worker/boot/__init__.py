@@ -1,1 +1,0 @@
-"""Holds one import path that was released: `vllm_worker.boot.stock.handler`."""
