@@ -13,7 +13,6 @@ from tests.jobs.support import DONE, chunk, drain, event, objects, streaming, to
 from vllm_worker.errors import WorkerError
 from vllm_worker.jobs import size_limits
 from vllm_worker.limits import JobLimits
-from vllm_worker.startup.starter import Starter
 
 CHATS = {"prompt": ["a", "b", "c"], "apply_chat_template": True}
 
@@ -49,11 +48,6 @@ class Echo:
         headers = [(b"content-type", kind)]
         await send({"type": "http.response.start", "status": status, "headers": headers})
         await send({"type": "http.response.body", "body": reply})
-
-
-@pytest.fixture(autouse=True)
-def no_starter_is_left(monkeypatch):
-    monkeypatch.setattr(Starter, "current", None)
 
 
 def run(job_input, app=None, handler=vllm_worker.handler, outputs=None, **context):

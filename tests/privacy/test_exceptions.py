@@ -8,12 +8,11 @@ import pytest
 
 import vllm_worker
 from testbed.scripted_engine import runner_on, scripted_worker
-from vllm_worker import api
 from vllm_worker.engine.child_faults import Cause
 from vllm_worker.engine.log_records import mask_record, withhold_in_warnings, withhold_jobs_text
 from vllm_worker.modes import http_app
 from vllm_worker.privacy.tracebacks import LOCAL_RUN, LOGS_REQUESTS, safe_text
-from vllm_worker.startup.starter import Starter
+from vllm_worker.serving import job_scope
 
 pytestmark = pytest.mark.anyio
 
@@ -23,7 +22,6 @@ JOB = {"prompt": PROMPT, "max_tokens": 1}
 
 @pytest.fixture(autouse=True)
 def log(monkeypatch, caplog):
-    monkeypatch.setattr(Starter, "current", None)
     monkeypatch.setattr(logging.getLogger("vllm_worker"), "propagate", True)
     caplog.set_level(logging.INFO, "vllm_worker")
 
@@ -125,7 +123,7 @@ async def asking(job):
 
 @pytest.mark.parametrize("handler", [vllm_worker.handler, asking])
 async def test_a_bug_of_ours_is_an_internal_error_under_any_handler(handler, monkeypatch, caplog):
-    monkeypatch.setattr(api, "parse_job", buggy)
+    monkeypatch.setattr(job_scope, "parse_job", buggy)
     assert (await failure(handler)).code == "internal_error"
     assert ("in buggy" in caplog.text, PROMPT in caplog.text) == (True, False)
 

@@ -17,11 +17,11 @@ CHECKS_CUDA = """
 if __name__ == "__main__":
     import runpod
     from runpod.serverless.modules import rp_system_fitness
-    from vllm_worker.commands.run import main
+    from vllm_worker import start
 
     rp_system_fitness.gpu_available = lambda: True  # there is no nvidia-smi
     runpod.serverless.register_fitness_check(rp_system_fitness._check_cuda_initialization)
-    main()
+    start()
 """
 
 

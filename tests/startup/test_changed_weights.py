@@ -16,7 +16,7 @@ JOB = {"prompt": "The capital of France is", "max_tokens": 4, "temperature": 0}
 SLOW_HASHING = """
 import os, sys, time
 from pathlib import Path
-from vllm_worker.commands.run import main
+from vllm_worker import start
 from vllm_worker.startup.models.preparation import FilePreparation
 from vllm_worker.store.audit import Audit
 
@@ -39,7 +39,7 @@ def telling(self):
     return audited(self)
 
 Audit.run, FilePreparation.audited = slow_run, telling
-main()
+start()
 """
 
 
