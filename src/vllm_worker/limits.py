@@ -27,12 +27,16 @@ class JobLimits:
 
     def check(self, field: str, amount: int, what: str) -> None:
         """`what` is a plural that follows "The job has 12,345"."""
-        if amount > (limit := getattr(self, field)):
+        limit = getattr(self, field)
+        if amount > limit:
             raise exceeded(f"The job has {amount:,} {what}", limit, field.upper())
 
 
 class Room:
-    """Bounds what its holders have at once. They enter in order, and one alone always fits."""
+    """A semaphore for several amounts at once, such as `Room(calls=8, bytes=10**8)`.
+
+    Holders enter in the order in which they came. An empty room admits a holder of any size.
+    """
 
     def __init__(self, **sizes: int) -> None:
         self._sizes = sizes
@@ -42,7 +46,7 @@ class Room:
         self._changed = asyncio.Event()
 
     async def enter(self, holder: object, **amounts: int) -> None:
-        """Waits, too, while the others have more than there is of what it does not ask for."""
+        """Waits until every amount is within its size, even one that this holder does not use."""
         async with self._door:
             while self._held and not self._fits(amounts):
                 self._changed.clear()
@@ -51,8 +55,9 @@ class Room:
             self.change(holder, **amounts)
 
     def change(self, holder: object, **amounts: int) -> None:
-        """Never waits, so holders cannot wait for each other. One that has left is passed over."""
-        if (held := self._held.get(holder)) is None:
+        """Sets a holder's amounts, if it is inside. It never waits, so there is no deadlock."""
+        held = self._held.get(holder)
+        if held is None:
             return
         for name, amount in amounts.items():
             self._totals[name] += amount - held.get(name, 0)

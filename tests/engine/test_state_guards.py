@@ -15,7 +15,7 @@ import pytest
 from tests.jobs.support import CHAT, HELLO, body_of, context, refusal
 from vllm_worker.engine.call import current_call
 from vllm_worker.engine.front import grammars
-from vllm_worker.engine.front.request_ids import confine_aborts
+from vllm_worker.engine.front.request_ids import SentRequests
 from vllm_worker.errors import WorkerError
 from vllm_worker.jobs import parse_http, parse_job
 from vllm_worker.limits import JobLimits
@@ -47,13 +47,17 @@ def test_transfer_parameters_are_refused_in_every_shape(name):
     assert body_of({"prompt": "a", name: None, "vllm_xargs": {"a": 1}})["vllm_xargs"] == {"a": 1}
 
 
-def test_a_request_aborts_only_its_own():
+def test_a_request_aborts_only_its_own(monkeypatch):
+    from vllm.v1.engine.async_llm import AsyncLLM
     from vllm.v1.engine.input_processor import InputProcessor
 
+    from vllm_worker.engine.front.engine_client import GuardedEngine
+
     abort = mock.AsyncMock()
+    monkeypatch.setattr(AsyncLLM, "abort", abort)
     processor = SimpleNamespace(assign_request_id=InputProcessor.assign_request_id)
-    llm = SimpleNamespace(input_processor=processor, abort=abort)
-    confine_aborts(llm)
+    llm = GuardedEngine.__new__(GuardedEngine)
+    llm.sent_requests = SentRequests(processor)
 
     async def send():
         request = SimpleNamespace(request_id="same", external_req_id=None)

@@ -1,4 +1,4 @@
-"""One request to an ASGI app, in process and unbuffered."""
+"""A call is one request to vLLM's ASGI app, made in this process and with no buffering."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ JSON_HEADERS: Headers = ((b"content-type", b"application/json"),)
 # The loop holds tasks weakly, and an aborted call winds down after its caller has gone.
 _running: set[asyncio.Task[None]] = set()
 
-# How the code that we put inside vLLM's app knows whose request it works for.
+# This tells our code inside vLLM's app which call it is working for.
 current_call: ContextVar["Call | None"] = ContextVar("current_call", default=None)
 
 
@@ -52,7 +52,7 @@ class Reader(Protocol):
 
 
 class Call:
-    """Runs by itself and feeds `reader`, so generation never waits for delivery."""
+    """Runs in a task of its own and feeds `reader`, so generation never waits for the caller."""
 
     def __init__(
         self,
@@ -108,7 +108,8 @@ class Call:
             self._finish()
 
     def fail_if_our_bug(self, error: BaseException | None) -> None:
-        if not self.finished and (bug := our_bug_behind(error)):
+        bug = None if self.finished else our_bug_behind(error)
+        if bug:
             self.abort(internal_error(bug))
 
     def _finish(self) -> None:
@@ -124,7 +125,7 @@ class Call:
             self.abort(error)
         except Exception as error:
             self.fail_if_our_bug(error)
-            if not self.error:  # the reader has the 500 reply, or sees the cut
+            if not self.error:  # the reader has got a 500 reply, or sees that the stream was cut
                 logger.error("vLLM failed while serving a request\n%s", safe_traceback(error))
         finally:
             self._end()

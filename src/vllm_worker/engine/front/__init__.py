@@ -1,1 +1,4 @@
-"""What the worker adds to vLLM's app once that is built. Importing these modules loads vLLM."""
+"""The guards and additions around vLLM's ASGI app. They all run in the worker's own process.
+
+installation.py lists them. Most of these modules import vLLM.
+"""

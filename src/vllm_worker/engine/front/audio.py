@@ -5,22 +5,22 @@ import binascii
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
 
 import msgspec
 from starlette.responses import JSONResponse
 from urllib3 import encode_multipart_formdata
 from vllm import envs
-from vllm.multimodal.media import MediaConnector
 
 from vllm_worker.codes import Code
 from vllm_worker.engine.call import App, Message, Receive, Send
-from vllm_worker.engine.front.media import Undecoded
+from vllm_worker.engine.front.media import Undecoded, file_bytes
+from vllm_worker.engine.front.media_connector import new_connector
+from vllm_worker.engine.front.protocols import ModelConfig
 from vllm_worker.errors import WorkerError
 
 _URL = re.compile(r"[a-z]+://|data:|file:", re.IGNORECASE)
 _FIELD = re.compile(r"[a-z_]+(\[\])?")
-_MOST_FIELDS = 1000  # as for a form
+_MOST_FIELDS = 1000  # Starlette's limit for a form
 _SEND_IT_SO = 'Send "file" as base64, as a base64 data: URL, or as a public URL.'
 
 
@@ -36,12 +36,7 @@ class _AudioFile(Undecoded):
         return _decode(data)
 
 
-def taking_audio_as_json(app: App, model_config: Any) -> App:
-    connector = MediaConnector(
-        allowed_local_media_path=model_config.allowed_local_media_path,
-        allowed_media_domains=model_config.allowed_media_domains,
-    )
-
+def taking_audio_as_json(app: App, model: ModelConfig) -> App:
     async def wrapped(scope: Message, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"])
         is_json = headers.get(b"content-type") == b"application/json"
@@ -53,8 +48,8 @@ def taking_audio_as_json(app: App, model_config: Any) -> App:
         except msgspec.DecodeError:
             raise WorkerError(Code.INVALID_REQUEST, "The body is not JSON.", _SEND_IT_SO) from None
         try:
-            audio = await _audio_of(fields.pop("file", None), connector)
-        except _NotFetched as error:  # answered as vLLM answers for an image
+            audio = await _audio_of(fields.pop("file", None), model)
+        except _NotFetched as error:  # the reply is the one that vLLM gives for an image
             reply = JSONResponse({"error": {"message": str(error), "code": 400}}, 400)
             await reply(scope, receive, send)
             return
@@ -70,14 +65,20 @@ def taking_audio_as_json(app: App, model_config: Any) -> App:
     return wrapped
 
 
-async def _audio_of(file: object, connector: Any) -> bytes:
+async def _audio_of(file: object, model: ModelConfig) -> bytes:
     if not (file and isinstance(file, str)):
         raise WorkerError(Code.INVALID_REQUEST, '"file" is missing, or is not text.', _SEND_IT_SO)
-    if not _URL.match(file := file.strip()):
+    file = file.strip()
+    if not _URL.match(file):
         return _decode(file)
+    connector = new_connector(
+        allowed_local_media_path=model.allowed_local_media_path,
+        allowed_media_domains=model.allowed_media_domains,
+    )
     try:
         timeout = envs.VLLM_AUDIO_FETCH_TIMEOUT
-        return bytes(await connector.load_from_url_async(file, _AudioFile(), fetch_timeout=timeout))
+        loaded = await connector.load_from_url_async(file, _AudioFile(), fetch_timeout=timeout)
+        return file_bytes(loaded)
     except WorkerError:
         raise
     except Exception as error:
@@ -94,13 +95,12 @@ def _decode(text: str) -> bytes:
         raise WorkerError(Code.MEDIA_UNREADABLE, message, _SEND_IT_SO) from None
 
 
-def _form(fields: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    if (options := fields.pop("stream_options", None)) and isinstance(options, dict):
+def _form(fields: dict[str, object]) -> Iterator[tuple[str, str]]:
+    options = fields.pop("stream_options", None)
+    if isinstance(options, dict):
         fields |= {f"stream_{name}": value for name, value in options.items()}
-    if (
-        sum(len(value) if isinstance(value, list) else 1 for value in fields.values())
-        > _MOST_FIELDS
-    ):
+    count = sum(len(value) if isinstance(value, list) else 1 for value in fields.values())
+    if count > _MOST_FIELDS:
         raise WorkerError(
             Code.LIMIT_EXCEEDED, f"The body has over {_MOST_FIELDS} fields.", "Send fewer."
         )

@@ -1,54 +1,47 @@
-"""Keeps the counts of cache hits from callers, on the routes where vLLM always gives them.
+"""Keeps the counts of cache hits from callers, on the routes where vLLM always reports them.
 
-Such a count tells a caller whether someone else has sent the same text or picture.
+Such a count tells a caller whether someone else has sent the same text or image.
 """
 
-import contextlib
 import re
-from collections.abc import AsyncGenerator
-from types import SimpleNamespace
-from typing import Any
 
 import prometheus_client
+from fastapi import FastAPI
+from prometheus_client.registry import Collector
 from starlette.responses import Response
 from vllm.v1.metrics.prometheus import get_prometheus_registry
 
-from vllm_worker.engine.call import current_call
+from vllm_worker.engine.call import Call
+from vllm_worker.engine.front.own_routes import add_route_in_front
+from vllm_worker.engine.front.protocols import Output
 
-Outputs = AsyncGenerator[Any, None]
-
-# What was found in a cache, or what was left to compute.
+# These metrics count what was found in a cache, or what was left to compute.
 _TELLS_OF_HITS = re.compile(
     "cache_hit|cache_queries|cached|by_source|computed|iteration_tokens|estimated_|kv_block|offload"
 )
 
 
-def hide_cache_hits(app: Any, llm: Any) -> None:
-    _filter_metrics(app)
-    generate = llm.generate
-
-    def generate_without_hits(*args: Any, **options: Any) -> Outputs:
-        call, outputs = current_call.get(), generate(*args, **options)
-        return _without_hits(outputs) if call and call.request.path == "/v1/responses" else outputs
-
-    llm.generate = generate_without_hits
+def clear_cache_hits(call: Call, output: Output) -> None:
+    if call.request.path == "/v1/responses":
+        output.num_cached_tokens = output.num_cache_creation_tokens = 0
 
 
-async def _without_hits(outputs: Outputs) -> Outputs:
-    async with contextlib.aclosing(outputs):
-        async for output in outputs:
-            output.num_cached_tokens = output.num_cache_creation_tokens = 0
-            yield output
+class _FilteredMetrics(Collector):
+    def __init__(self, registry: Collector) -> None:
+        self._registry = registry
+
+    def collect(self) -> list[prometheus_client.Metric]:
+        families = self._registry.collect()
+        return [family for family in families if not _TELLS_OF_HITS.search(family.name)]
 
 
-def _filter_metrics(app: Any) -> None:
-    registry = get_prometheus_registry()
+def filter_metrics(app: FastAPI) -> None:
+    filtered = _FilteredMetrics(get_prometheus_registry())
 
     def metrics() -> Response:
-        shown = [family for family in registry.collect() if not _TELLS_OF_HITS.search(family.name)]
-        filtered: Any = SimpleNamespace(collect=lambda: shown)
         text = prometheus_client.generate_latest(filtered)
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
+    # vLLM also mounts an app there, which answers every path that starts with /metrics.
     app.routes[:] = [route for route in app.routes if getattr(route, "path", "") != "/metrics"]
-    app.add_api_route("/metrics", metrics, response_model=None)
+    add_route_in_front(app, "/metrics", metrics)

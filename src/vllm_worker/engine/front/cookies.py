@@ -1,34 +1,51 @@
-"""Gives each fetch of a media URL cookies of its own.
+"""Gives each fetch of a media URL its own cookie jar.
 
-vLLM has one client for all jobs. A host that answers one caller's signed URL with a cookie would
-get that cookie with the next caller's URL.
+vLLM has one HTTP client for all jobs. If a host answered one caller's signed URL with a cookie,
+that cookie would be sent along with the next caller's URL.
 """
 
 import asyncio
 import copy
+from collections.abc import Awaitable, Callable
 
 import aiohttp
 import requests
-from vllm import connections
+
+from vllm_worker.engine.patches.replacing import replace
+
+_GetSync = Callable[[], requests.Session]
+_GetAsync = Callable[[], Awaitable[aiohttp.ClientSession]]
 
 
 def keep_cookies_apart() -> None:
-    """The connections stay shared, and with them the check of their addresses."""
-    connection = connections.global_http_connection
-    shared_sync, shared_async = connection.get_sync_client, connection.get_async_client
+    """The connections stay shared, so the media guard still checks their addresses."""
+    replace(
+        "cookies",
+        {
+            "global_http_connection.get_sync_client": _with_own_sync_jar,
+            "global_http_connection.get_async_client": _with_own_async_jar,
+        },
+    )
 
-    def get_sync_client() -> requests.Session:
-        client: requests.Session = copy.copy(shared_sync())
+
+def _with_own_sync_jar(get_shared: _GetSync) -> _GetSync:
+    def get_client() -> requests.Session:
+        client = copy.copy(get_shared())
         client.cookies = requests.cookies.RequestsCookieJar()
         return client
 
-    async def get_async_client() -> aiohttp.ClientSession:
-        shared = await shared_async()
+    return get_client
+
+
+def _with_own_async_jar(get_shared: _GetAsync) -> _GetAsync:
+    async def get_client() -> aiohttp.ClientSession:
+        shared = await get_shared()
         client = aiohttp.ClientSession(
             connector=shared.connector, connector_owner=False, trust_env=shared.trust_env
         )
-        if task := asyncio.current_task():
+        task = asyncio.current_task()
+        if task:
             task.add_done_callback(lambda _: client.detach())
         return client
 
-    connection.get_sync_client, connection.get_async_client = get_sync_client, get_async_client
+    return get_client

@@ -1,23 +1,26 @@
-"""Shares the engine between jobs: one with many sequences goes behind those with few.
+"""Shares the engine between jobs, so that a job of many sequences does not hold up small ones.
 
-It is fair queuing. A sequence's priority is its place in its own job, counted from how far the
-queue has moved, so the jobs' sequences take turns.
+This is fair queuing. A sequence's priority is its position within its own job, plus how far the
+queue has advanced. Lower numbers run first, so the sequences of different jobs take turns.
 """
 
 import asyncio
 import contextlib
 import re
 import weakref
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any
 
+from vllm_worker.engine.front.protocols import CoreRequest, Llm
+from vllm_worker.engine.patches.replacing import replace
 from vllm_worker.engine.patches.spare_places import SHARES_ENGINE
 from vllm_worker.system import environment
 
-_AHEAD_OF_BULK = 2  # sequences of each job
-_BETWEEN_TURNS = 16
+_AHEAD_OF_BULK = 2  # this many sequences of each job get the highest priority
+_BETWEEN_TURNS = 16  # after this many sequences, a job lets the event loop serve others
 _CHOICE = re.compile(r"(\d{1,6})_")  # how vLLM names each of a request's `n` sequences
+
+_Add = Callable[[CoreRequest], Awaitable[None]]
 
 
 @dataclass
@@ -27,24 +30,29 @@ class _Share:
 
 
 class FairQueue:
-    def __init__(self, llm: Any) -> None:
+    def __init__(self, llm: Llm) -> None:
         self.is_on = bool(environment.shared(SHARES_ENGINE))
         self._shares: weakref.WeakKeyDictionary[object, _Share] = weakref.WeakKeyDictionary()
         self._moved = 0
-        add = llm.engine_core.add_request_async
+        if self.is_on:
+            replace(
+                "fair_queue",
+                {"AsyncLLM.engine_core.add_request_async": self._prioritising},
+                on={"AsyncLLM": llm},
+            )
 
-        async def add_in_its_place(request: Any) -> None:
+    def _prioritising(self, add: _Add) -> _Add:
+        async def add_in_its_place(request: CoreRequest) -> None:
             choice = _CHOICE.match(request.request_id)
             place = request.priority + (int(choice[1]) if choice else 0)
             request.priority = 0 if place < _AHEAD_OF_BULK else self._moved + place
             await add(request)
 
-        if self.is_on:
-            llm.engine_core.add_request_async = add_in_its_place
+        return add_in_its_place
 
     @contextlib.asynccontextmanager
     async def place_for(self, job: object, sequences: int) -> AsyncIterator[int]:
-        """How many of the job's sequences are before these."""
+        """Yields the number of the job's unfinished sequences that came before these."""
         share = self._shares.setdefault(job, _Share())
         place, share.sequences = share.sequences, share.sequences + sequences
         priority = self._moved + place

@@ -1,8 +1,8 @@
-"""Tries each new constraint in a process that can be killed, before the engine gets it.
+"""Compiles each new schema or grammar in a child process, before the engine gets it.
 
 In the engine, a grammar that takes hours to compile cannot be stopped, and one that crashes the
-compiler ends every job. Only a pass is remembered for other jobs: a refusal may be due to a busy
-moment.
+compiler ends every job. A child process can be killed. A pass is remembered for all jobs. A refusal
+is remembered only for its own job, because it may be due to a busy moment.
 """
 
 import asyncio
@@ -15,16 +15,17 @@ import re
 import signal
 import weakref
 from collections import OrderedDict
-from typing import Any, NoReturn
+from typing import NoReturn, Protocol
 
 import psutil
 
 from vllm_worker.codes import Code
 from vllm_worker.engine.call import current_call
+from vllm_worker.engine.front.protocols import Llm
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.limits import JobLimits, exceeded
 
-# vLLM validates a constraint again on the loop that all jobs share.
+# vLLM validates a constraint again on the event loop that all jobs share, so that must be quick.
 _VALIDATION_SECONDS = 0.5
 _MOST_BYTES = 2**30
 _AT_ONCE = 4
@@ -39,8 +40,12 @@ _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal
 Refusals = dict[bytes, WorkerError]
 
 
+class _Compiler(Protocol):
+    def compile_grammar(self, kind: object, text: str, /) -> object: ...
+
+
 class GrammarTrials:
-    def __init__(self, llm: Any, limits: JobLimits) -> None:
+    def __init__(self, llm: Llm, limits: JobLimits) -> None:
         self._llm, self._limits = llm, limits
         self._is_on = llm.vllm_config.structured_outputs_config.backend in ("auto", "xgrammar")
         self._passed: OrderedDict[bytes, None] = OrderedDict()
@@ -48,7 +53,7 @@ class GrammarTrials:
         self._running: dict[bytes, asyncio.Future[WorkerError | None]] = {}
         self._places = asyncio.Semaphore(_AT_ONCE)
 
-    async def check(self, constraint: Any) -> None:
+    async def check(self, constraint: object) -> None:
         from vllm.v1.structured_output.request import get_structured_output_key
 
         try:
@@ -65,11 +70,15 @@ class GrammarTrials:
         call = current_call.get()
         refusals = self._refusals.setdefault(call.job, {}) if call else {}
         schema = text if kind.name in ("JSON", "STRUCTURAL_TAG") else ""
-        if verdict := refusals.get(key) or await self._shared_trial(key, constraint, schema):
+        verdict = refusals.get(key) or await self._shared_trial(key, constraint, schema)
+        if verdict:
             refusals[key] = verdict
             raise verdict.copy()
 
-    async def _shared_trial(self, key: bytes, constraint: Any, schema: str) -> WorkerError | None:
+    async def _shared_trial(
+        self, key: bytes, constraint: object, schema: str
+    ) -> WorkerError | None:
+        """Calls that bring the same constraint at the same time share one trial."""
         while running := self._running.get(key):
             await asyncio.wait([running])
             if not running.cancelled():
@@ -93,15 +102,15 @@ class GrammarTrials:
         return verdict
 
     @functools.cached_property
-    def _backend(self) -> Any:
+    def _backend(self) -> _Compiler:
         from vllm.v1.structured_output.backend_xgrammar import XgrammarBackend
 
         config = self._llm.vllm_config
-        return XgrammarBackend(
-            config, self._llm.renderer.tokenizer, config.model_config.get_vocab_size()
-        )
+        tokenizer, size = self._llm.renderer.tokenizer, config.model_config.get_vocab_size()
+        backend: _Compiler = XgrammarBackend(config, tokenizer, size)
+        return backend
 
-    async def _trial(self, constraint: Any) -> WorkerError | None:
+    async def _trial(self, constraint: object) -> WorkerError | None:
         backend = await asyncio.to_thread(lambda: self._backend)
         try:
             pid = os.fork()
@@ -112,9 +121,11 @@ class GrammarTrials:
         child, most = psutil.Process(pid), self._limits.max_grammar_seconds
         try:
             room = psutil.Process().memory_info().rss + _MOST_BYTES
-            for _ in range(round(most / _POLL_SECONDS)):  # counted, so a pause does not use it up
+            # Polls are counted, not timed, so that a paused worker does not use up the limit.
+            for _ in range(round(most / _POLL_SECONDS)):
                 await asyncio.sleep(_POLL_SECONDS)
-                if ended := os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+                if ended:
                     return _verdict(ended)
                 if child.memory_info().rss > room:
                     return _too_complex("takes over 1 GB to compile")
@@ -124,7 +135,7 @@ class GrammarTrials:
             asyncio.get_running_loop().run_in_executor(None, os.waitpid, pid, 0)
 
 
-def _compile_and_exit(backend: Any, constraint: Any) -> NoReturn:
+def _compile_and_exit(backend: _Compiler, constraint: object) -> NoReturn:
     try:
         from vllm.sampling_params import SamplingParams
         from vllm.v1.structured_output.backend_xgrammar import validate_xgrammar_grammar
@@ -138,10 +149,10 @@ def _compile_and_exit(backend: Any, constraint: Any) -> NoReturn:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         backend.compile_grammar(*get_structured_output_key(params.structured_outputs))
     finally:
-        os._exit(0)  # what is merely wrong, vLLM will refuse in its own words
+        os._exit(0)  # vLLM itself refuses a constraint that is only invalid, with its own message
 
 
-def _verdict(ended: Any) -> WorkerError | None:
+def _verdict(ended: os.waitid_result) -> WorkerError | None:
     if ended.si_code == os.CLD_EXITED:
         return None
     if ended.si_status == _TOO_SLOW:
@@ -162,11 +173,13 @@ def _too_complex(what: str) -> WorkerError:
 
 
 def _properties(schema: str) -> int:
+    """The number of properties in a JSON schema, at all depths."""
     count = 0
 
-    def note(members: dict[str, Any]) -> int:
+    def note(members: dict[str, object]) -> int:
         nonlocal count
-        if isinstance(size := members.get("properties"), _Size):
+        size = members.get("properties")
+        if isinstance(size, _Size):
             count += size
         return _Size(len(members))
 

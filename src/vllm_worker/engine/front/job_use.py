@@ -1,15 +1,14 @@
-"""What all the calls of one job use together: tokens, logprobs and constraints."""
+"""Counts what all the calls of one job use together: tokens, logprobs and constraints."""
 
 import contextlib
 import time
 import weakref
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any
 
 from vllm_worker.limits import JobLimits, Room
 
-# Half of the places that all jobs share.
+# This is half of the grammar trials that may run at once for all jobs.
 _TRIALS_AT_ONCE = 2
 
 
@@ -19,7 +18,7 @@ class Totals:
         self._spent: weakref.WeakKeyDictionary[object, Counter[str]] = weakref.WeakKeyDictionary()
 
     def spend(self, job: object, *, tokens: int = 0, logprobs: int = 0) -> None:
-        """What is refused is not counted, so one huge item leaves the rest of its batch alone."""
+        """A refused amount is not counted, so one huge item does not fail the rest of its batch."""
         spent, check = self._spent.setdefault(job, Counter()), self._limits.check
         check("max_job_tokens", spent["tokens"] + tokens, "prompt tokens (times n) or more")
         check("max_job_logprobs", spent["logprobs"] + logprobs, "logprobs or more")
@@ -28,18 +27,19 @@ class Totals:
 
 
 class Constraints:
-    """A job has no more constraints in the engine at once than compile in the time that one may.
+    """Limits how many schemas and grammars of one job are in the engine at once.
 
-    The time stands for their memory too, which only the engine's process could tell.
+    Together they may have taken MAX_GRAMMAR_SECONDS to compile. The compile time is also a proxy
+    for their memory, which only the engine's process could measure.
     """
 
-    def __init__(self, check: Callable[[Any], Awaitable[None]], limits: JobLimits) -> None:
+    def __init__(self, check: Callable[[object], Awaitable[None]], limits: JobLimits) -> None:
         self._check = check
         self._most_ms = round(1000 * limits.max_grammar_seconds)
         self._rooms: weakref.WeakKeyDictionary[object, Room] = weakref.WeakKeyDictionary()
 
     @contextlib.asynccontextmanager
-    async def holding(self, job: object, constraint: Any) -> AsyncIterator[None]:
+    async def holding(self, job: object, constraint: object) -> AsyncIterator[None]:
         if not constraint:
             yield
             return

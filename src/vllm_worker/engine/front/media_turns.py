@@ -1,7 +1,8 @@
-"""Has a job's calls take turns with their media, so that a batch holds no more than one call may.
+"""Makes a job's calls take turns with their media, so a batch uses no more memory than one call.
 
-A call enters its job's room for files, then its job's room for pixels, then the room in which all
-jobs decode. It enters each once and always in that order, so no two calls wait for each other.
+A call waits for three budgets (see `Room`): its job's budget for files, its job's budget for
+pixels, and the budget for decoding that all jobs share. It enters each of them once, and always in
+that order, so calls cannot deadlock.
 """
 
 import asyncio
@@ -17,7 +18,7 @@ from vllm_worker.errors import WorkerError
 from vllm_worker.limits import JobLimits, Room
 
 _FETCHED_AT_ONCE = 8
-# Only afterwards is the size of a call's tensors known, and a tiny picture may make large ones.
+# The size of a call's tensors is known only once they exist, and a tiny image may make large ones.
 _PREPARED_AT_ONCE = 3
 _FEW_PIXELS = 4_000_000  # a call with no more never waits for other jobs
 _BYTES_A_PIXEL = 4
@@ -32,7 +33,7 @@ class _Rooms:
 
 
 class MediaUse:
-    """One call's. Its counts may be raised from a thread."""
+    """What one call's media use. A thread may raise these counts."""
 
     def __init__(self, call: Call, rooms: _Rooms) -> None:
         self.pixels = self.file_bytes = self.unmeasured = 0
@@ -66,7 +67,7 @@ class MediaUse:
             yield
 
     def prepared(self, identity: int, tensor_bytes: int | None) -> None:
-        """One of its prompts has reached the engine. None means that it holds no tensors yet."""
+        """Notes that a prompt of the call has reached the engine, with its tensors if it has any."""
         self._rooms.all_jobs.leave(self)
         self._rooms.files.change(self, calls=0)
         self._rooms.pixels.change(self, calls=0)
@@ -84,7 +85,7 @@ class MediaUse:
         self._call_if_running()
 
     def _call_if_running(self) -> Call:
-        """vLLM goes on with a call's other files when one has failed."""
+        """Raises for an ended call. vLLM would go on with its other files after one has failed."""
         call = self._call()
         if call is None or call.finished:
             raise WorkerError(Code.REPLY_CUT_SHORT, "The request has ended.")

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from starlette.responses import Response
 from vllm.exceptions import VLLMValidationError
@@ -12,13 +12,15 @@ from vllm_worker.errors import WorkerError
 
 
 def refuse(error: WorkerError) -> NoReturn:
-    if call := current_call.get():
+    call = current_call.get()
+    if call:
         call.abort(error)
     raise VLLMValidationError(error.message)  # unwinds vLLM's handler, with no traceback logged
 
 
 @contextlib.contextmanager
 def refusing() -> Iterator[None]:
+    """Calls `refuse` for an error of ours that the block raises."""
     try:
         yield
     except WorkerError as error:
@@ -29,8 +31,9 @@ def name_the_prompt(error: Exception, index: int) -> None:
     error.args = (f"Prompt {index}: {error.args[0]}", *error.args[1:])
 
 
-async def handle_our_error(request: Any, error: Exception) -> Any:
-    """For one that was raised in a thread, and reaches the app's handlers as it is."""
-    if (call := current_call.get()) and isinstance(error, WorkerError):
+async def handle_our_error(request: object, error: Exception) -> Response:
+    """The app's handler for an error of ours that was raised without `refuse`, as in a thread."""
+    call = current_call.get()
+    if call and isinstance(error, WorkerError):
         call.abort(error)
     return Response(status_code=400)

@@ -1,10 +1,17 @@
-"""Keeps the latest responses for `previous_response_id`. vLLM's own store never forgets."""
+"""Keeps the latest responses for `previous_response_id`, under ids that no caller can guess.
+
+vLLM's own store is off by default, and never removes a response when it is on.
+"""
 
 import secrets
 from collections import OrderedDict
 from collections.abc import Iterator, MutableMapping
 from http import HTTPStatus
-from typing import Any
+from typing import Protocol
+
+from starlette.datastructures import State
+
+from vllm_worker.engine.patches.replacing import replace
 
 MAX_KEPT_BYTES = 64 * 2**20
 _OVERHEAD_BYTES = 4096  # of one response's Python objects
@@ -18,15 +25,15 @@ _NOT_KEPT = "This endpoint keeps no responses: VLLM_ENABLE_RESPONSES_API_STORE i
 
 
 class KeptResponses:
-    """A response and the conversation before it go together, or a follow-up would lose that."""
+    """Drops a response together with its conversation, since a follow-up needs them both."""
 
     def __init__(self, max_bytes: int = MAX_KEPT_BYTES) -> None:
-        self.entries: OrderedDict[str, dict[str, Any]] = OrderedDict()
+        self.entries: OrderedDict[str, dict[str, object]] = OrderedDict()
         self._sizes: dict[str, int] = {}
         self._room = max_bytes
         self.responses, self.messages = _Part(self, "response"), _Part(self, "messages")
 
-    def put(self, key: str, part: str, value: Any) -> None:
+    def put(self, key: str, part: str, value: object) -> None:
         if part == "response" and key not in self.entries:
             return  # its conversation was dropped while it ran
         self.entries.setdefault(key, {})[part] = value
@@ -42,16 +49,16 @@ class KeptResponses:
         self._room += self._sizes.pop(key)
 
 
-class _Part(MutableMapping[str, Any]):
+class _Part(MutableMapping[str, object]):
     def __init__(self, kept: KeptResponses, part: str) -> None:
         self._kept, self._part = kept, part
 
-    def __getitem__(self, key: str) -> Any:
+    def __getitem__(self, key: str) -> object:
         value = self._kept.entries[key][self._part]
         self._kept.entries.move_to_end(key)
         return value
 
-    def __setitem__(self, key: str, value: Any) -> None:
+    def __setitem__(self, key: str, value: object) -> None:
         self._kept.put(key, self._part, value)
 
     def __delitem__(self, key: str) -> None:
@@ -64,23 +71,35 @@ class _Part(MutableMapping[str, Any]):
         return sum(1 for _ in self)
 
 
-def keep_responses(handler: Any, *, owner_decided: bool) -> None:
-    if not owner_decided:
-        kept = KeptResponses()
-        handler.enable_store = True
-        handler.response_store, handler.msg_store = kept.responses, kept.messages
+class _ResponsesRequest(Protocol):
+    request_id: str
 
-    def not_found(response_id: str) -> Any:
-        message = _NOT_FOUND if handler.enable_store else _NOT_KEPT
-        return handler.create_error_response(
-            message, "invalid_request_error", HTTPStatus.NOT_FOUND, "response_id"
-        )
 
-    class UnderOurIds(type(handler)):  # type: ignore[misc]
-        async def create_responses(self, request: Any, *args: Any, **options: Any) -> Any:
+def keep_responses(state: State, *, owner_decided: bool) -> None:
+    """`owner_decided` is true if the owner has turned vLLM's own store on or off."""
+    # This module is also imported without vLLM.
+    from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
+
+    class Responses(OpenAIServingResponses):  # type: ignore[misc]
+        def __init__(self, built: object) -> None:
+            # vLLM's constructor takes other arguments in each release, so its work is taken over.
+            vars(self).update(vars(built))
+            if not owner_decided:
+                kept = KeptResponses()
+                self.enable_store = True
+                self.response_store, self.msg_store = kept.responses, kept.messages
+
+        async def create_responses(
+            self, request: _ResponsesRequest, *args: object, **options: object
+        ) -> object:
             # Whoever has the id can read the conversation, so no caller may choose or guess it.
             request.request_id = f"resp_{secrets.token_hex(24)}"
             return await super().create_responses(request, *args, **options)
 
-    # A class, since requests with tools go to a copy of the handler, which must serve them itself.
-    handler.__class__, handler._make_not_found_error = UnderOurIds, not_found
+        def create_error_response(self, *args: object, **options: object) -> object:
+            is_not_found = options.get("status_code") == HTTPStatus.NOT_FOUND
+            if is_not_found and options.get("param") == "response_id":
+                options["message"] = _NOT_FOUND if self.enable_store else _NOT_KEPT
+            return super().create_error_response(*args, **options)
+
+    replace("kept_responses", {"State.openai_serving_responses": Responses}, on={"State": state})

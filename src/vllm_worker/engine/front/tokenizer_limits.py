@@ -1,115 +1,66 @@
-"""Tokenises so that a long prompt holds up no short one, and costs no more than one that fits.
+"""Makes a prompt that is too long cost no more to tokenise than one that fits.
 
-vLLM has one thread for all jobs, and tokenises a whole text before it counts the tokens.
+vLLM tokenises a whole text before it counts the tokens, and all prompts of a request at once.
 """
 
 import asyncio
-import contextvars
-import functools
-import itertools
-import weakref
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from collections.abc import Sequence
 
 from vllm.exceptions import VLLMClientError, VLLMValidationError
-from vllm.utils.async_utils import make_async
 
-from vllm_worker.engine.call import Call, current_call
+from vllm_worker.engine.front.protocols import Prompt, Renderer, TokenizeParams, Tokenizer
 from vllm_worker.engine.front.refusals import name_the_prompt, refuse
 from vllm_worker.errors import WorkerError
 from vllm_worker.limits import JobLimits, exceeded
 
-_LIGHT_BYTES, _LIGHT_PROMPTS = 32_000, 16
-_AT_A_TIME = 64
-_PIECE = 32_000
-# Few texts have more characters a token, so only a longer one is worth counting beforehand.
+_PROMPTS_AT_A_TIME = 64
+_PIECE_CHARACTERS = 32_000
+# Few texts have more characters per token, so only a longer one is worth counting beforehand.
 _CHARACTERS_A_TOKEN = 6
 
-# Set for light work that may still be slow, and so must not hold up the rest.
-own_lane: contextvars.ContextVar[ThreadPoolExecutor | None] = contextvars.ContextVar(
-    "own_lane", default=None
-)
 
+class TokenizerLimits:
+    def __init__(self, renderer: Renderer, limits: JobLimits) -> None:
+        self._renderer = renderer
+        self._most = limits.characters_for(renderer.model_config.max_model_len)
 
-class JobWeights:
-    """A job is as heavy as its unfinished calls together."""
-
-    def __init__(self) -> None:
-        self._totals: weakref.WeakKeyDictionary[object, Counter[str]] = weakref.WeakKeyDictionary()
-        self._counted: weakref.WeakSet[Call] = weakref.WeakSet()
-
-    def is_job_heavy(self, call: Call) -> bool:
-        total = self._totals.setdefault(call.job, Counter())
-        if call not in self._counted:
-            self._counted.add(call)
-            weight = _weight_of(call)
-            total.update(weight)
-            call.task.add_done_callback(lambda _: total.subtract(weight))
-        return _is_heavy(total)
-
-
-def _weight_of(call: Call) -> Counter[str]:
-    return Counter(bytes=len(call.request.body), prompts=call.request.prompts)
-
-
-def _is_heavy(weight: Counter[str]) -> bool:
-    return weight["bytes"] > _LIGHT_BYTES or weight["prompts"] > _LIGHT_PROMPTS
-
-
-def give_heavy_jobs_a_thread(renderer: Any, *, is_one_lane: bool) -> None:
-    """One, so that the memory of only one is in use at a time."""
-    heavy = ThreadPoolExecutor(renderer.model_config.renderer_num_workers, "heavy-jobs")
-    light, weights = renderer._executor.submit, JobWeights()
-    inputs: weakref.WeakKeyDictionary[Call, Iterator[int]] = weakref.WeakKeyDictionary()
-
-    def submit(work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        call = current_call.get()
-        lane: Callable[..., Future[Any]] = light
-        if call and not is_one_lane and weights.is_job_heavy(call):
-            lane = heavy.submit
-        if (apart := own_lane.get()) and not (call and _is_heavy(_weight_of(call))):
-            lane = apart.submit
-        if call and call.request.prompts > 1 and renderer.model_config.runner_type == "pooling":
-            # Those routes send each input here once, in order.
-            work = functools.partial(
-                _naming, next(inputs.setdefault(call, itertools.count())), work
-            )
-        return lane(contextvars.copy_context().run, work, *args, **kwargs)
-
-    renderer._executor.submit = submit
-
-
-def _naming(index: int, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    try:
-        return work(*args, **kwargs)
-    except VLLMClientError as error:
-        name_the_prompt(error, index)
-        raise
-
-
-def bound_tokenizing(renderer: Any, limits: JobLimits) -> None:
-    tokenize = renderer._tokenize_prompt
-    most = limits.characters_for(renderer.model_config.max_model_len)
-
-    def bounded(prompt: Any, params: Any) -> Any:
-        text, wanted = prompt["prompt"], params.max_input_tokens
-        if params.truncate_prompt_tokens is not None and len(text) > most:
-            side = params.truncation_side or renderer.tokenizer.truncation_side
-            prompt["prompt"] = text[-most:] if side == "left" else text[:most]
-        elif len(text) > most:
+    def bound(self, prompt: Prompt, params: TokenizeParams) -> Prompt:
+        """Raises if the text is too long, or cuts it if the request asks for truncation."""
+        if not self._is_long(prompt):
+            return prompt
+        if "encoder_prompt" in prompt:
+            bounded, decoder = prompt.copy(), prompt.get("decoder_prompt")
+            bounded["encoder_prompt"] = self.bound(prompt["encoder_prompt"], params)
+            bounded["decoder_prompt"] = decoder and self.bound(decoder, params)
+            return bounded
+        tokenizer, most = self._renderer.tokenizer, self._most
+        # vLLM's own check comes first. It may refuse or cut the text by the context's length.
+        text = params.apply_pre_tokenization(tokenizer, prompt.copy())["prompt"]
+        truncates = params.truncate_prompt_tokens is not None
+        if len(text) > most and truncates:
+            side = params.truncation_side or tokenizer.truncation_side
+            return {**prompt, "prompt": text[-most:] if side == "left" else text[:most]}
+        if len(text) > most:
             raise exceeded(f"A prompt has {len(text):,} characters", most, "MAX_PROMPT_CHARACTERS")
-        elif params.truncate_prompt_tokens is None and wanted:
-            _count_in_pieces(renderer.tokenizer, text, wanted)
-        return tokenize(prompt, params)
+        if params.max_input_tokens and not truncates:
+            _count_in_pieces(tokenizer, text, params.max_input_tokens)
+        return prompt
 
-    async def tokenize_prompts(prompts: Sequence[Any], params: Any) -> list[Any]:
-        """A few at a time, so that heavy jobs take turns, and a bad prompt can be named."""
-        done: list[Any] = []
-        for start in range(0, len(prompts), _AT_A_TIME):
-            few = (renderer.tokenize_prompt_async(p, params) for p in prompts[start:][:_AT_A_TIME])
-            for result in await asyncio.gather(*few, return_exceptions=True):
+    async def bound_async(self, prompt: Prompt, params: TokenizeParams) -> Prompt:
+        if not self._is_long(prompt):
+            return prompt
+        threads = self._renderer._executor
+        return await asyncio.wrap_future(threads.submit(self.bound, prompt, params))
+
+    async def tokenize_in_batches(
+        self, prompts: Sequence[Prompt], params: TokenizeParams
+    ) -> list[Prompt]:
+        """Large jobs then take turns. An error says which prompt it is about."""
+        done: list[Prompt] = []
+        for start in range(0, len(prompts), _PROMPTS_AT_A_TIME):
+            batch = prompts[start : start + _PROMPTS_AT_A_TIME]
+            work = (self._renderer.tokenize_prompt_async(prompt, params) for prompt in batch)
+            for result in await asyncio.gather(*work, return_exceptions=True):
                 if isinstance(result, WorkerError):
                     refuse(result.about(f"Prompt {len(done)}") if len(prompts) > 1 else result)
                 if isinstance(result, VLLMClientError) and len(prompts) > 1:
@@ -119,18 +70,26 @@ def bound_tokenizing(renderer: Any, limits: JobLimits) -> None:
                 done.append(result)
         return done
 
-    renderer._tokenize_prompt = bounded
-    renderer._tokenize_prompt_async = make_async(bounded, executor=renderer._executor)
-    renderer.tokenize_prompts_async = tokenize_prompts
+    def _is_long(self, prompt: Prompt) -> bool:
+        """False for a prompt that needs no check, and for one that vLLM will not tokenise."""
+        if "encoder_prompt" in prompt:
+            parts = (prompt["encoder_prompt"], prompt.get("decoder_prompt"))
+            return any(self._is_long(part) for part in parts if part)
+        if "prompt_token_ids" in prompt or "prompt_embeds" in prompt:
+            return False
+        text = prompt.get("prompt")
+        if not isinstance(text, str) or self._renderer.tokenizer is None:
+            return False
+        return len(text) > min(self._most, _PIECE_CHARACTERS)
 
 
-def _count_in_pieces(tokenizer: Any, text: str, most: int) -> None:
-    if len(text) <= max(_PIECE, _CHARACTERS_A_TOKEN * most):
+def _count_in_pieces(tokenizer: Tokenizer, text: str, most: int) -> None:
+    if len(text) <= max(_PIECE_CHARACTERS, _CHARACTERS_A_TOKEN * most):
         return
     count = 0
-    for start in range(0, len(text), _PIECE):
-        # A cut can add a token or two.
-        count += len(tokenizer.encode(text[start : start + _PIECE], add_special_tokens=False)) - 8
+    for start in range(0, len(text), _PIECE_CHARACTERS):
+        piece = text[start : start + _PIECE_CHARACTERS]
+        count += len(tokenizer.encode(piece, add_special_tokens=False)) - 8  # a cut adds a few
         if count > most:
             raise VLLMValidationError(
                 f"This model's maximum context length is {most} tokens, and the prompt has more."

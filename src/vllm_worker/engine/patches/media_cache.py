@@ -1,24 +1,27 @@
-"""Keeps processed media in the worker's process, so that each request brings the engine its own.
+"""Caches processed media in the worker's process, and sends them along with each request.
 
-By default vLLM keeps them in the engine, and the worker's process only notes which it has sent. It
-notes that too early: if the first job with a picture is refused, cancelled or overtaken, the next
-one arrives without it and fails. vLLM itself uses this other cache with data parallelism.
+By default vLLM caches them in the engine's process, and the worker's process only notes which ones
+it has sent. It notes that too early: if the first job with an image is refused, cancelled or
+overtaken, the next job arrives without the image and fails. vLLM itself uses the cache that is
+chosen here when it runs with data parallelism.
 """
 
-from typing import Any
+import functools
+from collections.abc import Callable
 
-from vllm_worker.engine.patches.import_hooks import patch_module
+from vllm_worker.engine.patches.replacing import replace
+
+_Choose = Callable[[object], str | None]
 
 
+@functools.cache
 def install() -> None:
-    patch_module("vllm.multimodal.cache.factories", _patch)
+    replace("media_cache", {"_get_cache_type": _never_in_the_engine}, at_import=True)
 
 
-def _patch(module: Any) -> None:
-    choose = module._get_cache_type
-
-    def choose_unmirrored(config: Any) -> Any:
+def _never_in_the_engine(choose: _Choose) -> _Choose:
+    def choose_cache_type(config: object) -> str | None:
         kind = choose(config)
         return "processor_only" if kind == "lru" else kind
 
-    module._get_cache_type = choose_unmirrored
+    return choose_cache_type

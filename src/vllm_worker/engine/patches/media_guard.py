@@ -1,7 +1,7 @@
 """Keeps media URLs away from private addresses.
 
-The check is made on the very address that a connection is opened to. A check of the URL would miss
-a redirect, and a name that resolves differently the second time. vLLM itself refuses local files.
+The guard checks the IP address that each connection is opened to. A check of the URL would miss a
+redirect, and a name that resolves differently the second time. vLLM itself refuses local files.
 """
 
 import ipaddress
@@ -9,12 +9,14 @@ import logging
 import socket
 import urllib.request
 from collections.abc import Callable
-from typing import Any
 
 import aiohttp
 import requests
 import urllib3
 from requests.adapters import HTTPAdapter
+from urllib3.connection import HTTPConnection
+
+from vllm_worker.engine.patches.replacing import replace
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +28,6 @@ _CARRY_IPV4 = tuple(map(ipaddress.IPv6Network, ("::ffff:0:0/96", "::/96", "64:ff
 
 def install_media_guard() -> None:
     """Give the connection that vLLM fetches all media through clients that check each address."""
-    from vllm.connections import global_http_connection
     from vllm.exceptions import VLLMValidationError
 
     def check(address: str) -> None:
@@ -44,8 +45,13 @@ def install_media_guard() -> None:
             async_client = _async_client(check)
         return async_client
 
-    global_http_connection.get_sync_client = lambda: sync_client
-    global_http_connection.get_async_client = get_async_client
+    replace(
+        "media_guard",
+        {
+            "global_http_connection.get_sync_client": lambda _: lambda: sync_client,
+            "global_http_connection.get_async_client": lambda _: get_async_client,
+        },
+    )
     if urllib.request.getproxies().keys() & {"http", "https", "all"}:
         logger.warning(
             "Media URLs are fetched without the proxy, which would hide the address they lead to. "
@@ -66,9 +72,9 @@ def is_public(address: str) -> bool:
 
 
 def _async_client(check: Check) -> aiohttp.ClientSession:
-    def open_socket(address_info: Any) -> socket.socket:
+    def open_socket(address_info: aiohttp.AddrInfoType) -> socket.socket:
         family, kind, protocol, _, address = address_info
-        check(address[0])
+        check(str(address[0]))
         return socket.socket(family, kind, protocol)
 
     # Addresses are tried in turn, because a race between them would swallow the refusal.
@@ -77,7 +83,7 @@ def _async_client(check: Check) -> aiohttp.ClientSession:
 
 
 def _sync_client(check: Check) -> requests.Session:
-    def open_socket(connection: Any) -> socket.socket:
+    def open_socket(connection: HTTPConnection) -> socket.socket:
         failure = OSError(f"Cannot connect to host {connection.host}")
         for *_, address in socket.getaddrinfo(connection.host, None, type=socket.SOCK_STREAM):
             host = str(address[0])
@@ -90,15 +96,20 @@ def _sync_client(check: Check) -> requests.Session:
                 failure.__cause__ = error
         raise failure
 
-    def checked(pool: Any) -> type:
+    def checked(pool: type[urllib3.HTTPConnectionPool]) -> type:
         connection = type("CheckedConnection", (pool.ConnectionCls,), {"_new_conn": open_socket})
         return type("CheckedPool", (pool,), {"ConnectionCls": connection})
 
     adapter = HTTPAdapter()
-    adapter.poolmanager.pool_classes_by_scheme = {
+    pools = {
         "http": checked(urllib3.HTTPConnectionPool),
         "https": checked(urllib3.HTTPSConnectionPool),
     }
+    replace(
+        "media_guard_pools",
+        {"PoolManager.pool_classes_by_scheme": lambda _: pools},
+        on={"PoolManager": adapter.poolmanager},
+    )
     session = requests.Session()
     session.trust_env = False
     session.mount("http://", adapter)

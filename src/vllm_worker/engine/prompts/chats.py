@@ -1,20 +1,30 @@
-"""Stands where every route renders a chat, and where every prompt enters the engine."""
+"""Checks and repairs each chat before it is rendered, and each prompt before it is run."""
 
 import asyncio
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from vllm import envs
 
 from vllm_worker.codes import Code
 from vllm_worker.engine.call import Call, current_call
+from vllm_worker.engine.front.protocols import (
+    Adapter,
+    ChatParams,
+    Llm,
+    OnlineRenderer,
+    Prompt,
+    SamplingParams,
+    ServedModels,
+)
 from vllm_worker.engine.front.refusals import refuse, refusing
-from vllm_worker.engine.front.tokenizer_limits import own_lane
+from vllm_worker.engine.front.tokenizer_threads import separate_pool
+from vllm_worker.engine.patches.replacing import replace
 from vllm_worker.engine.prompts.form import Message
 from vllm_worker.engine.prompts.template import NotYetKnown, Template
 from vllm_worker.engine.prompts.templates import Templates
@@ -22,13 +32,15 @@ from vllm_worker.engine.prompts.tokenizer_checks import token_without_embedding
 from vllm_worker.errors import WorkerError
 
 T = TypeVar("T")
+_Preprocess = Callable[..., Awaitable[object]]
+_Prepared = tuple[list[list[Message]], ChatParams]
 
 
 @dataclass(frozen=True)
 class _Asked:
-    """What vLLM's renderer is not told of a request."""
+    """What a request says that vLLM does not pass on to its renderer."""
 
-    adapter: Any = None
+    adapter: Adapter | None = None
     needs_tools: bool = True
 
 
@@ -36,51 +48,51 @@ _asked: ContextVar[_Asked | None] = ContextVar("asked", default=None)
 
 
 class Chats:
-    def __init__(self, llm: Any, state: Any) -> None:
-        self._renderer, self._model = llm.renderer, llm.model_config
-        self._online, self._models = state.online_renderer, state.openai_serving_models
-        self._templates = Templates(llm, self._online, self._models)
+    def __init__(self, llm: Llm, online: OnlineRenderer, models: ServedModels) -> None:
+        self._renderer, self._model, self._models = llm.renderer, llm.model_config, models
+        self._templates = Templates(llm, online, models)
         self._turn_ends: weakref.WeakKeyDictionary[Call, str] = weakref.WeakKeyDictionary()
-        # A slow template of one adapter then holds up no job that uses the model's.
-        self._adapters_lane = ThreadPoolExecutor(1, "adapter-templates")
-        self._vllms_preprocess = self._online.preprocess_chat
-        self._online.preprocess_chat = self._preprocess_chat
-        self._vllms_render_async = self._renderer.render_chat_async
-        self._renderer.render_chat_async = self._render_chat_async
-        self._vllms_render = self._renderer.render_chat
-        self._renderer.render_chat = self._render_chat
-        self._vllms_add_request = llm.add_request
-        llm.add_request = self._add_request
+        # With this thread, an adapter's slow template holds up no job that uses the model's.
+        self._adapters_pool = ThreadPoolExecutor(1, "adapter-templates")
+        replace(
+            "chat_requests",
+            {"OnlineRenderer.preprocess_chat": self._noting_the_request},
+            on={"OnlineRenderer": online},
+        )
 
-    async def _preprocess_chat(self, request: Any, *args: Any, **options: Any) -> Any:
-        adapter = self._models.lora_requests.get(getattr(request, "model", None))
-        with _set(_asked, _Asked(adapter, _needs_tools(request))):
-            return await self._vllms_preprocess(request, *args, **options)
+    def _noting_the_request(self, preprocess: _Preprocess) -> _Preprocess:
+        async def preprocess_chat(request: object, *args: object, **options: object) -> object:
+            adapter = self._models.lora_requests.get(getattr(request, "model", None))
+            with _set(_asked, _Asked(adapter, _needs_tools(request))):
+                return await preprocess(request, *args, **options)
 
-    async def _render_chat_async(
-        self, conversations: Sequence[Any], chat_params: Any, *args: Any, **options: Any
-    ) -> Any:
+        return preprocess_chat
+
+    @contextlib.asynccontextmanager
+    async def prepared(
+        self, conversations: Sequence[list[Message]], params: ChatParams
+    ) -> AsyncIterator[_Prepared]:
+        """Yields the chats and parameters to render. Render them inside the block."""
         asked, given = _asked.get() or _Asked(), list(map(_readable, conversations))
-        with refusing(), self._lane_for(asked.adapter):
+        with refusing(), self._pool_for(asked.adapter):
             template, chats = await self._known_or_tried(
-                lambda may_try: self._fit(given, chat_params, asked, may_try)
+                lambda may_try: self._fit(given, params, asked, may_try)
             )
-            if call := current_call.get():
+            call = current_call.get()
+            if call:
                 self._turn_ends[call] = template.form.turn_end
-            params = template.applied_to(chat_params)
-            return await self._vllms_render_async(chats, params, *args, **options)
+            yield chats, template.applied_to(params)
 
-    def _render_chat(
-        self, conversations: Sequence[Any], chat_params: Any, *args: Any, **options: Any
-    ) -> Any:
-        """The pooling routes call this one, in a thread."""
+    def prepare_in_thread(
+        self, conversations: Sequence[list[Message]], params: ChatParams
+    ) -> _Prepared:
         with refusing():
             given = list(map(_readable, conversations))
-            template, chats = self._fit(given, chat_params, _Asked(), may_try=True)
-        return self._vllms_render(chats, template.applied_to(chat_params), *args, **options)
+            template, chats = self._fit(given, params, _Asked(), may_try=True)
+        return chats, template.applied_to(params)
 
     def _fit(
-        self, chats: list[list[Message]], params: Any, asked: _Asked, may_try: bool
+        self, chats: list[list[Message]], params: ChatParams, asked: _Asked, may_try: bool
     ) -> tuple[Template, list[list[Message]]]:
         has_tools = bool(params.chat_template_kwargs.get("tools"))
         template = self._templates.find(
@@ -91,22 +103,22 @@ class Chats:
             for chat in chats
         ]
 
-    async def _add_request(
-        self, request_id: str, prompt: Any, params: Any, *args: Any, **options: Any
-    ) -> Any:
-        ids = (prompt.get("prompt_token_ids") or ()) if isinstance(prompt, dict) else ()
+    async def params_for(
+        self, call: Call, prompt: Prompt, params: SamplingParams, adapter: Adapter | None
+    ) -> SamplingParams:
+        """Checks a prompt's tokens, and makes its reply stop where the template ends a turn."""
+        ids = prompt.get("prompt_token_ids") or ()
         if ids and not prompt.get("mm_placeholders") and "prompt_embeds" not in prompt:
             self._check_embedded(ids)
-        if (call := current_call.get()) and hasattr(params, "stop_token_ids"):
-            turn_end = self._turn_ends.get(call)
-            if turn_end is None:
-                turn_end = await self._turn_end_in(ids, options.get("lora_request"))
-            if turn_end and not params.ignore_eos:
-                params = self._stopping_at(turn_end, params)
-        return await self._vllms_add_request(request_id, prompt, params, *args, **options)
+        if not hasattr(params, "stop_token_ids"):  # a pooling request
+            return params
+        turn_end = self._turn_ends.get(call)
+        if turn_end is None:
+            turn_end = await self._turn_end_in(ids, adapter)
+        return self._stopping_at(turn_end, params) if turn_end and not params.ignore_eos else params
 
     def _check_embedded(self, ids: Sequence[int]) -> None:
-        """vLLM takes any id of the tokenizer's, and one with no embedding ends the engine."""
+        """vLLM accepts any id that the tokenizer has, but one with no embedding kills the engine."""
         tokenizer, size = self._renderer.tokenizer, self._model.get_vocab_size()
         if 0 < size <= tokenizer.max_token_id:
             highest = max(ids)
@@ -114,22 +126,22 @@ class Chats:
                 [token] = tokenizer.convert_ids_to_tokens([highest])
                 refuse(token_without_embedding(str(token), highest, size))
 
-    async def _turn_end_in(self, ids: Sequence[int], adapter: Any) -> str:
-        """A plain prompt that holds the mark is a chat which its caller has rendered."""
+    async def _turn_end_in(self, ids: Sequence[int], adapter: Adapter | None) -> str:
+        """A plain prompt that holds the end-of-turn token is a chat that its caller rendered."""
         if not ids:
             return ""
-        given = self._online.chat_template
+        given = self._templates.owners_template
         try:
-            with self._lane_for(adapter):
+            with self._pool_for(adapter):
                 template = await self._known_or_tried(
                     lambda may: self._templates.find(adapter, given, has_tools=False, may_try=may)
                 )
-        except WorkerError:  # which concerns chats alone
+        except WorkerError:  # a fault in the template must fail only chats
             return ""
         mark = template.form.turn_end
         return mark if mark and self._templates.vocabulary.marks.get(mark) in ids else ""
 
-    def _stopping_at(self, mark: str, params: Any) -> Any:
+    def _stopping_at(self, mark: str, params: SamplingParams) -> SamplingParams:
         params, id = params.clone(), self._templates.vocabulary.marks.get(mark)
         if id is None:
             if params.detokenize:
@@ -138,16 +150,16 @@ class Chats:
             params.update_from_generation_config({"eos_token_id": id})
         return params
 
-    def _lane_for(self, adapter: Any) -> contextlib.AbstractContextManager[None]:
+    def _pool_for(self, adapter: Adapter | None) -> contextlib.AbstractContextManager[None]:
         is_apart = self._templates.may_be_an_adapters(adapter)
-        return _set(own_lane, self._adapters_lane if is_apart else None)
+        return _set(separate_pool, self._adapters_pool if is_apart else None)
 
     async def _known_or_tried(self, work: Callable[[bool], T]) -> T:
-        """`work` is told whether it may try the template."""
+        """Runs `work(False)` here. If it needs a trial render, a thread runs `work(True)`."""
         with contextlib.suppress(NotYetKnown):
             return work(False)
-        loop, executor = asyncio.get_running_loop(), self._renderer._executor
-        trial = loop.run_in_executor(executor, work, True)
+        executor = self._renderer._executor
+        trial = asyncio.wrap_future(executor.submit(work, True))
         try:
             return await asyncio.wait_for(trial, envs.VLLM_CHAT_TEMPLATE_RENDER_TIMEOUT or None)
         except TimeoutError:
@@ -173,8 +185,11 @@ def _readable(chat: Sequence[Message]) -> list[Message]:
     ]
 
 
-def _needs_tools(request: Any) -> bool:
-    """Not if none may be called, or if a grammar spells out the one call, as for a JSON schema."""
+def _needs_tools(request: object) -> bool:
+    """Whether the prompt must list the request's tools.
+
+    It need not if no tool may be called, or if a grammar forces the one possible call.
+    """
     choice, tools = getattr(request, "tool_choice", None), getattr(request, "tools", None) or ()
     if choice == "none":
         return False
