@@ -2,7 +2,6 @@
 
 import asyncio
 from types import SimpleNamespace
-from unittest import mock
 
 from vllm_worker.engine.call import current_call
 
@@ -20,14 +19,15 @@ class ChatFront:
         from vllm.config import ModelConfig, VllmConfig
         from vllm.renderers.registry import renderer_from_config
 
+        from vllm_worker.engine.front.renderer import register_renderers
         from vllm_worker.engine.patches import tokenizer_label
         from vllm_worker.engine.patches.inspection import inspecting_models_cheaply
 
         tokenizer_label.install()
+        register_renderers()
         with inspecting_models_cheaply():
             self.model = ModelConfig(str(folder), dtype="float32", max_model_len=1024, **options)
         self._renderer = renderer_from_config(VllmConfig(self.model))
-        self._untouched = dict(vars(self._renderer))
         self.tokenizer = self._renderer.tokenizer
         self.use(None)
 
@@ -38,31 +38,26 @@ class ChatFront:
 
         from vllm_worker.engine.prompts.chats import Chats
 
-        vars(self._renderer).clear()
-        vars(self._renderer).update(self._untouched)
-        self._online = OnlineRenderer(
-            self.model,
-            self._renderer,
-            request_logger=None,
-            chat_template=template,
-            chat_template_content_format="auto",
-        )
+        if hasattr(self._renderer, "set_chat_template_config"):  # as in vLLM 0.36
+            config = type(self._renderer.chat_template_config)(template)
+            self._renderer.set_chat_template_config(config)
+            settings, self._defaults = {}, ()
+        else:
+            settings = {"chat_template": template, "chat_template_content_format": "auto"}
+            self._defaults = (template, "auto", {})
+        self._online = OnlineRenderer(self.model, self._renderer, request_logger=None, **settings)
         self._adapters = {
             name: LoRARequest(name, number, str(folder))
             for number, (name, folder) in enumerate(adapters.items(), 1)
         }
         fields = {"eos_token_id": self.tokenizer.convert_tokens_to_ids(list(ends))}
-        self._engine = mock.AsyncMock()
-        self._llm = SimpleNamespace(
+        llm = SimpleNamespace(
             renderer=self._renderer,
             model_config=self.model,
             input_processor=SimpleNamespace(generation_config_fields=fields),
-            add_request=self._engine,
         )
         models = SimpleNamespace(lora_requests=self._adapters, is_base_model="base".__eq__)
-        Chats(
-            self._llm, SimpleNamespace(online_renderer=self._online, openai_serving_models=models)
-        )
+        self._renderer.chats = Chats(llm, self._online, models)
         return self
 
     def send(self, messages=None, *, prompt=None, ignore_eos=False, **fields):
@@ -78,20 +73,17 @@ class ChatFront:
                 _, [given] = await self._online.preprocess_chat(
                     request,
                     request.messages,
-                    default_template=self._online.chat_template,
-                    default_template_content_format="auto",
-                    default_template_kwargs={},
+                    *self._defaults,
                     tool_dicts=request.tools and [tool.model_dump() for tool in request.tools],
                 )
             adapter = self._adapters.get(fields.get("model"))
             params = SamplingParams(ignore_eos=ignore_eos)
-            await self._llm.add_request("job", given, params, lora_request=adapter)
+            return given, await self._renderer.chats.params_for(call, given, params, adapter)
 
         call = _Call()
         try:
-            asyncio.run(run())
+            given, params = asyncio.run(run())
         except Exception as error:
             raise (call.error or error) from None
-        _, given, params = self._engine.call_args.args
         ends = [*self.tokenizer.convert_ids_to_tokens(params.stop_token_ids), *params.stop]
         return SimpleNamespace(text=self.tokenizer.decode(given["prompt_token_ids"]), ends=ends)

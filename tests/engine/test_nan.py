@@ -85,7 +85,8 @@ def test_an_embedding_of_nan_fails_its_request_alone(torch):
     llm.output_processor.process_outputs(
         [EngineCoreOutput(name, [], pooling_output=torch.tensor(v)) for name, v in vectors.items()]
     )
-    assert [output.request_id for output in process.call_args.args[0]] == ["sound"]
+    # The others keep their places under no id: vLLM finds an output's logprobs by its position.
+    assert [output.request_id for output in process.call_args.args[0]] == ["sound", "", ""]
     (error,) = queue.put.call_args.args
     assert error.code == "not_a_number"
     assert "DTYPE=bfloat16" in error.message

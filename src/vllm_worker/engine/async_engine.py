@@ -14,7 +14,6 @@ from types import SimpleNamespace
 from typing import Any
 
 from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.engine.async_llm_engine import AsyncLLMEngine
 from vllm.entrypoints.launchers.launcher import validate_api_server_args
 from vllm.logger import configure_logging_from_args
 from vllm.platforms import current_platform
@@ -31,6 +30,7 @@ from vllm_worker.engine.adapters import EngineAdapters
 from vllm_worker.engine.faults import explain_start_failure, root_cause
 from vllm_worker.engine.front import nan_watch
 from vllm_worker.engine.front.cookies import keep_cookies_apart
+from vllm_worker.engine.front.engine_client import GuardedEngine
 from vllm_worker.engine.patches import missing_names
 from vllm_worker.engine.patches.engine_fork import forking_the_engine
 from vllm_worker.engine.patches.engine_spawn import spawning_if_need_be
@@ -163,7 +163,7 @@ class Engine:
                 spawning_if_need_be(),
                 forking_the_engine(config, (_APP, _APP_STATE, _FRONT), launched),
             ):
-                return AsyncLLMEngine.from_vllm_config(
+                return GuardedEngine.from_vllm_config(
                     config,
                     usage_context=UsageContext.OPENAI_API_SERVER,
                     stat_loggers=[self._step_counter()],
@@ -188,9 +188,11 @@ class Engine:
         )
         # vLLM's handler for engine errors tells its HTTP server to exit, and fails without one.
         api.state.server = SimpleNamespace(should_exit=False)
-        await importlib.import_module(_APP_STATE).init_app_state(self._llm, api.state, args, tasks)
+        front, app_state = importlib.import_module(_FRONT), importlib.import_module(_APP_STATE)
+        with front.guarding_parsers():
+            await app_state.init_app_state(self._llm, api.state, args, tasks)
         await self._lifespan.enter_async_context(api.router.lifespan_context(api))
-        self.app = importlib.import_module(_FRONT).fit_front(api, self._llm, self._limits)
+        self.app = front.fit_front(api, self._llm, tasks, self._limits)
         self.adapters = EngineAdapters(self._llm, api.state)
         for name, path in self._own_adapters.items():
             await self.adapters.load(name, path)

@@ -34,9 +34,9 @@ def _import(version: str) -> None:
         quick_start.install()
     try:
         with quick_start.importing_without_collections():
-            from vllm_worker.engine.front.stop_strings import allow_more_stop_strings
+            from vllm_worker.engine.front.request_limits import raise_request_limits
 
-            allow_more_stop_strings()
+            raise_request_limits()
             importlib.import_module("vllm_worker.engine.async_engine")
     except Exception as error:
         missing_names.check_start()

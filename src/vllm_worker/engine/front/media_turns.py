@@ -85,7 +85,7 @@ class MediaUse:
         self._call_if_running()
 
     def _call_if_running(self) -> Call:
-        """Raises for an ended call. vLLM would go on with its other files after one has failed."""
+        """Raises for an ended call. vLLM goes on with its other files after one has failed."""
         call = self._call()
         if call is None or call.finished:
             raise WorkerError(Code.REPLY_CUT_SHORT, "The request has ended.")

@@ -118,7 +118,7 @@ class Chats:
         return self._stopping_at(turn_end, params) if turn_end and not params.ignore_eos else params
 
     def _check_embedded(self, ids: Sequence[int]) -> None:
-        """vLLM accepts any id that the tokenizer has, but one with no embedding kills the engine."""
+        """vLLM accepts every id of the tokenizer, but one with no embedding kills the engine."""
         tokenizer, size = self._renderer.tokenizer, self._model.get_vocab_size()
         if 0 < size <= tokenizer.max_token_id:
             highest = max(ids)
