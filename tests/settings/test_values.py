@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from vllm_worker.errors import WorkerError
 from vllm_worker.settings import legacy, log_settings, names, to_argv
 from vllm_worker.settings.model import OWN_VARIABLES
+from vllm_worker.settings.values import BadValue, parse_json
 
 
 @pytest.mark.parametrize(
@@ -131,3 +132,22 @@ def test_any_text_is_read_or_refused_but_never_crashes(load, facts, data):
     else:
         log_settings(loaded)
         assert to_argv(loaded.flags, facts)
+
+
+@pytest.mark.parametrize(
+    ("text", "meant"),
+    [
+        ('{"a": true,}', {"a": True}),
+        ('{"a": 80m, "u": "s3://b#80m", // note\n}', {"a": 80_000_000, "u": "s3://b#80m"}),
+        ("{'u': 'http://h/#x', 'b': None}", {"u": "http://h/#x", "b": None}),
+        (r"{\"u\": \"http://h\"}", {"u": "http://h"}),
+    ],
+)
+def test_a_setting_takes_the_slips_that_a_json_file_does(text, meant):
+    assert parse_json(text) == meant
+
+
+@pytest.mark.parametrize("text", ["1//2", '{"a": tru}', '{"a": [1, 2', '{"a": 1} x'])
+def test_damaged_json_is_not_guessed_at(text):
+    with pytest.raises(BadValue):
+        parse_json(text)

@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
-from typing import Any
+from collections.abc import Mapping
 
 import aiohttp
+from aiohttp_retry import ListRetry, RetryClient
 from yarl import URL
 
 from vllm_worker.emulator import bodies
@@ -31,8 +32,9 @@ class Webhooks:
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def call(self, url: str, body: dict[str, Any]) -> None:
-        self._tasks.add(task := asyncio.create_task(_post(url, body)))
+    def call(self, url: str, body: Mapping[str, object]) -> None:
+        task = asyncio.create_task(_post(url, body))
+        self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
     async def close(self) -> None:
@@ -41,16 +43,25 @@ class Webhooks:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
 
-async def _post(url: str, body: dict[str, Any]) -> None:
-    async with aiohttp.ClientSession(timeout=_TIMEOUT) as session:
-        for attempt in range(1, ATTEMPTS + 1):
-            try:
-                async with session.post(url, json=body, allow_redirects=False) as reply:
-                    if reply.status == 200:
-                        return
-                    cause = f"HTTP {reply.status}"
-            except (aiohttp.ClientError, TimeoutError) as error:
-                cause = type(error).__name__  # its text holds the URL, which may hold a key
-            logger.warning("job %s: webhook call %d failed (%s)", body["id"], attempt, cause)
-            if attempt < ATTEMPTS:
-                await asyncio.sleep(PAUSE_SECONDS)
+async def _is_accepted(reply: aiohttp.ClientResponse) -> bool:
+    return reply.status == 200
+
+
+async def _post(url: str, body: Mapping[str, object]) -> None:
+    failures = (aiohttp.ClientError, TimeoutError)
+    retries = ListRetry(
+        [PAUSE_SECONDS] * ATTEMPTS, exceptions=failures, evaluate_response_callback=_is_accepted
+    )
+    # The library logs each exception, whose text holds the URL, and the URL may hold a key.
+    silent = logging.Logger("webhook retries", logging.CRITICAL)
+    try:
+        async with (
+            RetryClient(logger=silent, retry_options=retries, timeout=_TIMEOUT) as client,
+            client.post(url, json=body, allow_redirects=False) as reply,
+        ):
+            if await _is_accepted(reply):
+                return
+            cause = f"HTTP {reply.status}"
+    except failures as error:
+        cause = type(error).__name__
+    logger.warning("job %s: the webhook failed %d times (%s)", body["id"], ATTEMPTS, cause)

@@ -1,7 +1,11 @@
-"""A job's final result: its outputs in the same shape, without the repetition of a stream."""
+"""Builds a job's final result from its outputs.
+
+The result has the same shape as the outputs. The pieces of a stream are joined, so that the result
+stays within RunPod's size limit.
+"""
 
 import json
-from typing import Any
+from typing import Protocol
 
 import msgspec
 
@@ -15,10 +19,22 @@ _encode = msgspec.json.encode
 _USUAL_KEYS = frozenset({"tokens", "finish_reason"})
 
 
+class OutputLog(Protocol):
+    """Collects the outputs of one kind of job. There is one class for each shape of output."""
+
+    size: int  # an estimate of the result's size as JSON, in bytes
+
+    def add(self, output: Output) -> None: ...
+    def outputs(self) -> list[Output]: ...
+
+
 class Aggregate:
     def __init__(self, *, merge: bool = True) -> None:
-        """`merge` is for the engine's own outputs, the first of which shows the kind of job."""
-        self._log: Any = None if merge else _PlainLog()
+        """Set `merge` only for the stock handler. A custom handler's outputs are kept unchanged.
+
+        The queue makes this object before the job is parsed, so the first output selects the log.
+        """
+        self._log: OutputLog | None = None if merge else _PlainLog()
 
     def add(self, output: Output) -> None:
         """Raises WorkerError as soon as the result no longer fits the platform's limit."""
@@ -33,6 +49,8 @@ class Aggregate:
 
 
 class _PlainLog:
+    """Keeps every output as it is."""
+
     def __init__(self) -> None:
         self._outputs: list[Output] = []
         self.size = 0
@@ -53,20 +71,23 @@ def _size_of(output: Output) -> int:
 
 
 class _BatchLog(_PlainLog):
+    """Joins the chunks of a streamed batch into one output."""
+
     def outputs(self) -> list[Output]:
-        chunks: list[Any] = self._outputs
+        chunks = [chunk for chunk in self._outputs if isinstance(chunk, dict)]
         return [batch_output([result for chunk in chunks for result in chunk["results"]])]
 
 
 class _TokenLog:
-    """One output in the `tokens` shape, with each choice's text as one string."""
+    """Joins a native stream into one output, in which each choice's text is one string."""
 
     def __init__(self) -> None:
         self._choices: list[Json] = []
         self._last: Json = {}
         self.size = 0
 
-    def add(self, output: Json) -> None:
+    def add(self, output: Output) -> None:
+        assert isinstance(output, dict)
         self._last |= output
         while len(self._choices) < len(output["choices"]):
             self._choices.append({"tokens": [], "finish_reason": None})
@@ -87,7 +108,9 @@ class _TokenLog:
         return [self._last | {"choices": choices}]
 
 
-def _log_for(first: Any) -> "_TokenLog | EventLog | _PlainLog":
+def _log_for(first: Output) -> OutputLog:
+    if isinstance(first, bytes):
+        return _PlainLog()
     if isinstance(first, list):
         return EventLog(as_text=False)
     if isinstance(first, str):

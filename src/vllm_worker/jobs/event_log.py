@@ -37,8 +37,8 @@ class EventLog:
         self._unfinished = ""  # of an event that came in slices
         self.size = 0
 
-    def add(self, output: Any) -> None:
-        if self._as_text:
+    def add(self, output: Output) -> None:
+        if isinstance(output, str):
             *events, self._unfinished = (self._unfinished + output).split("\n\n")
             for text in events:
                 head, start, data = text.partition("{")

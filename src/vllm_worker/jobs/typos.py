@@ -1,7 +1,8 @@
 """Tells a slip of the finger from a field of the caller's own that resembles a real one."""
 
-import difflib
 from collections.abc import Iterable
+
+from vllm_worker.system.wording import nearest
 
 # Among shorter names, one letter makes another word: "speed", "top_a", "users", "mode".
 _SHORTEST_GUESSED = 6
@@ -23,8 +24,8 @@ def typo_of(name: str, known: Iterable[str]) -> str | None:
         for letters in by_letters
         if len(letters) >= _SHORTEST_GUESSED and abs(len(letters) - len(typed)) <= 1
     ]
-    matches = difflib.get_close_matches(typed, alike, 1, 0.85)
-    return by_letters[matches[0]] if matches else None
+    match = nearest(typed, alike, cutoff=0.85)
+    return by_letters[match] if match else None
 
 
 def _letters(name: str) -> str:

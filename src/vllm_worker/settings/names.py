@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from difflib import get_close_matches
 
 from vllm_worker.settings.legacy import IGNORED
+from vllm_worker.system.wording import nearest
 from vllm_worker.vllm_facts.facts import Facts
 from vllm_worker.vllm_facts.flag_names import FlagName
 
@@ -97,5 +97,6 @@ def near_misses(
                 for other, theirs in letters.items()
                 if abs(len(other) - len(spelled)) <= 3 and len(own ^ theirs) <= 3
             ]
-            for match in get_close_matches(spelled, alike, n=1, cutoff=0.87):
+            match = nearest(spelled, alike, cutoff=0.87)
+            if match:
                 yield name, match

@@ -8,6 +8,7 @@ import re
 from fractions import Fraction
 from typing import Any
 
+from vllm_worker.system.text import parse_loose_json, split_at_strings
 from vllm_worker.system.variable_text import BLANK_WORDS, clean
 from vllm_worker.system.wording import did_you_mean
 from vllm_worker.vllm_facts.facts import Flag
@@ -17,7 +18,6 @@ _TRUE = ("true", "1", "yes", "y", "on")
 _FALSE = ("false", "0", "no", "n", "off")
 # As in vLLM: lower case is decimal, upper case is binary.
 _SIZE = re.compile(r"\b(\d+(?:\.\d+)?)([kKmMgGtT])\b")
-_JSON_STRING = re.compile(r'("(?:[^"\\]|\\.)*")')
 # vLLM states no lower limit for these, yet 0 is a value and not a blank field.
 _ZERO_IS_A_VALUE = (FlagName.SEED, FlagName.MAX_LOG_LEN, FlagName.DATA_PARALLEL_START_RANK)
 
@@ -68,14 +68,17 @@ def accepted(flag: Flag) -> str:
     return ("a whole number" if flag.kind == "int" else "a number") + (words and f", {words}")
 
 
-def parse_json(text: str) -> Any:
-    """JSON, also with vLLM's sizes (80m), with escaped quotes, or as Python prints it."""
-    parts = _JSON_STRING.split(text)
+def parse_json(text: str) -> object:
+    """Parses a setting as a JSON file is parsed, and in three forms that only settings take.
+
+    Those forms are vLLM's sizes such as 80m, quotes escaped for a shell, and Python's `repr`.
+    """
+    parts = split_at_strings(text)
     parts[::2] = [_SIZE.sub(lambda size: str(_expand(size)), part) for part in parts[::2]]
     errors = []
     for candidate in (text, "".join(parts), text.replace('\\"', '"')):
         try:
-            return json.loads(candidate)
+            return parse_loose_json(candidate)
         except (ValueError, RecursionError) as error:
             errors.append(error)
     with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

@@ -1,6 +1,5 @@
 """Decide once, first, whether a name means a folder, a Hub repo or a bucket."""
 
-import difflib
 import hashlib
 import os
 import re
@@ -12,11 +11,13 @@ from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.privacy.addresses import owner_only
 from vllm_worker.store.listing import is_safe_name
 from vllm_worker.system.disk import read_text
+from vllm_worker.system.wording import nearest
 
 DEFAULT_REVISION = "main"
 COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _BUCKET_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
+_TYPO_CUTOFF = 0.75
 
 
 @dataclass(frozen=True)
@@ -163,7 +164,7 @@ def _looks_like_path(text: str, path: Path) -> bool:
     if "/" in rest:  # else a folder in a Hub repo
         return os.path.isdir(first) or os.path.isdir(f"/{first}/{rest.partition('/')[0]}")
     # "models/lama" beside a folder "models/llama" is a typing slip, not a Hub id.
-    return "/" in text and bool(_close_matches(path.name, _entries(path.parent)))
+    return "/" in text and bool(nearest(path.name, _entries(path.parent), _TYPO_CUTOFF))
 
 
 def _entries(folder: Path) -> list[str]:
@@ -171,11 +172,6 @@ def _entries(folder: Path) -> list[str]:
         return sorted(name for name in os.listdir(folder) if not name.startswith("."))
     except (OSError, ValueError):
         return []
-
-
-def _close_matches(name: str, entries: list[str]) -> list[str]:
-    by_lower = {entry.lower(): entry for entry in entries}
-    return [by_lower[m] for m in difflib.get_close_matches(name.lower(), by_lower, 1, 0.75)]
 
 
 def _path_not_found(text: str, path: Path) -> WorkerError:
@@ -190,7 +186,7 @@ def _path_not_found(text: str, path: Path) -> WorkerError:
         # The folders beside it may be other customers', however alike their names are.
         neighbours = owner_only(f"It holds: {listed}.") if entries else "It is empty."
         message = f"The folder {text} does not exist: {parent} has no {first}. {neighbours}"
-        if close := _close_matches(first, entries):
-            guess = owner_only(f"Did you mean {parent.joinpath(close[0], *rest)}?")
+        if close := nearest(first, entries, _TYPO_CUTOFF):
+            guess = owner_only(f"Did you mean {parent.joinpath(close, *rest)}?")
             hint = f"{guess} {hint}"
     return WorkerError(Code.MODEL_PATH_NOT_FOUND, message, hint, Blame.DEPLOYMENT)

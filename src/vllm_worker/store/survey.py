@@ -1,6 +1,5 @@
 """Makes an Inventory from the disks and, where they fall short, the source. Writes nothing."""
 
-import contextlib
 import json
 import tempfile
 from collections.abc import Collection
@@ -26,7 +25,7 @@ from vllm_worker.store.verify.hashes import CHANGED, Hashes
 from vllm_worker.store.verify.markers import Markers
 from vllm_worker.store.verify.origin import check_same_weights
 from vllm_worker.store.verify.weights import is_weight
-from vllm_worker.system.text import parse_loose_json
+from vllm_worker.system.text import parse_json_object
 
 _LARGEST_CONFIG_BYTES = 2**25
 _MAIN_WEIGHTS = (".safetensors", ".bin")
@@ -221,9 +220,7 @@ def read_config(inventory: Inventory, name: str) -> dict[str, Any]:
     if file is None or not 0 < file.size <= _LARGEST_CONFIG_BYTES:
         return {}
     data = retrying(lambda: b"".join(source.read(file, commit, 0, file.size)))
-    with contextlib.suppress(ValueError, TypeError, RecursionError):
-        return dict(parse_loose_json(data))
-    return {}
+    return parse_json_object(data)
 
 
 def with_remote_config(inventory: Inventory) -> Inventory:

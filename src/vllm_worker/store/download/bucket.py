@@ -5,7 +5,6 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from typing import Any
 
 import urllib3
 from botocore.exceptions import BotoCoreError, ClientError
@@ -15,7 +14,7 @@ from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.store.checksum import Checksum
 from vllm_worker.store.download import retries
 from vllm_worker.store.download.bucket_client import VARIABLES, make_client
-from vllm_worker.store.download.etags import Etags, bare_etag
+from vllm_worker.store.download.etags import Etags, Reply, bare_etag
 from vllm_worker.store.download.source import CHUNK, Access, BadDownload, Chunks
 from vllm_worker.store.listing import Listing, RemoteFile, is_safe_name
 from vllm_worker.store.reference import Bucket
@@ -27,6 +26,15 @@ logger = logging.getLogger(__name__)
 LISTING_SECONDS = 600.0
 _SAME_PAGE_PAUSE = 2.0
 _NO_ETAG = "modified "
+
+
+def _reason_of(error: ClientError) -> str:
+    return str(error.response.get("Error", {}).get("Code", ""))
+
+
+def _is_access_denied(error: WorkerError) -> bool:
+    cause = error.__cause__
+    return isinstance(cause, ClientError) and _reason_of(cause) == "AccessDenied"
 
 
 class BucketSource:
@@ -67,17 +75,13 @@ class BucketSource:
             tokens.add(token)
             place["ContinuationToken"] = token
 
-    def _ask(self, operation: Callable[..., Any], **arguments: Any) -> Any:
-        with self._translated():
-            # RunPod's S3 API now and then denies a request that it should allow.
-            for pause in retries.LISTING_DELAYS[:2]:
-                try:
-                    return operation(**arguments)
-                except ClientError as error:
-                    if error.response.get("Error", {}).get("Code") != "AccessDenied":
-                        raise
-                time.sleep(pause)
-            return operation(**arguments)
+    def _ask(self, operation: Callable[..., Reply], **arguments: object) -> Reply:
+        def attempt() -> Reply:
+            with self._translated():
+                return operation(**arguments)
+
+        # RunPod's S3 API now and then denies a request that it should allow.
+        return retries.retrying(attempt, retries.LISTING_DELAYS[:2], _is_access_denied)
 
     def read(self, file: RemoteFile, commit: str, start: int, stop: int) -> Chunks:
         request = self._address(file) | {"Range": f"bytes={start}-{stop - 1}"}
@@ -127,7 +131,7 @@ class BucketSource:
     def explain_failure(self, commit: str) -> None:
         """A bucket's own errors say it all."""
 
-    def _head(self, file: RemoteFile, part: int | None) -> dict[str, Any]:
+    def _head(self, file: RemoteFile, part: int | None) -> Reply:
         request = self._address(file) | ({"PartNumber": part} if part else {})
         try:
             reply = self._ask(self._client.head_object, **request)
@@ -137,7 +141,7 @@ class BucketSource:
                 reply["Body"].close()
         except WorkerError:
             return {}  # not every server answers for a single part
-        return dict(reply)
+        return reply
 
     def _address(self, file: RemoteFile) -> dict[str, str]:
         return {"Bucket": self._bucket.bucket, "Key": self._prefix + file.name}
@@ -153,7 +157,7 @@ class BucketSource:
         try:
             yield
         except ClientError as error:
-            reason = error.response.get("Error", {}).get("Code", "")
+            reason = _reason_of(error)
             status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
             if status == 412 or reason == "NoSuchKey":
                 message = f"{self._bucket} changed while it was being fetched."

@@ -114,7 +114,9 @@ class Download:
             except WorkerError as error:
                 if self._has_failed:
                     return
-                # Real headway earns fresh retries, which leaves them bounded by the file's size.
+                if not retries.is_temporary(error):
+                    raise
+                # Receiving a whole chunk resets the count, so the file's size bounds the retries.
                 failures = 0 if position - resumed_at >= CHUNK else failures
                 retries.pause_or_raise(error, failures, retries.TRANSFER_DELAYS, self._progress)
                 failures += 1

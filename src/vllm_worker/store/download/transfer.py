@@ -17,6 +17,7 @@ from vllm_worker.store.cache import lease, partial
 from vllm_worker.store.cache.destination import Destination
 from vllm_worker.store.checksum import Checksum
 from vllm_worker.store.download.download import Download
+from vllm_worker.store.download.retries import retrying
 from vllm_worker.store.download.selection import is_bulk
 from vllm_worker.store.download.source import Access, BadDownload, Cancelled, Progress, Source
 from vllm_worker.store.listing import RemoteFile
@@ -26,6 +27,10 @@ logger = logging.getLogger(__name__)
 
 _ATTEMPTS = 3
 _LOG_EVERY = 5
+
+
+class _Unusable(WorkerError):
+    """One attempt at a file gave the wrong bytes."""
 
 
 def loading_order(name: str) -> list[str | int]:
@@ -141,51 +146,75 @@ class Transfer:
         connections: Executor,
         queued: threading.Event,
     ) -> None:
-        source, commit = self._source, self._commit
-        for attempt in range(_ATTEMPTS):
+        """Fetches one file, and starts it again if its bytes turn out to be wrong."""
+        may_resume = is_bulk(file)
+
+        def attempt() -> None:
+            nonlocal may_resume
             progress.advance()
             if self._has_landed(file, destination):
                 return
-            # Only a checksum can vouch for what an earlier download left.
-            resume = not attempt and is_bulk(file) and source.checksum(file) is not None
+            # Bytes that an earlier download left can be trusted only if a checksum covers them.
+            resume = may_resume and self._source.checksum(file) is not None
+            may_resume = False
             try:
-                part, keep = partial.Partial(destination.scratch, file, resume=resume), False
-            except FileNotFoundError:
-                cause = "it was removed as it began"
-                continue
-            try:
-                download = Download(source, file, commit, part, progress)
-                found = download.run(connections, queued.set)
-                source.vouch(file, commit, found)
-                part.close()
-                proven = download.checksum
-                if proven and proven.digest != found:
-                    proven = None  # an ETag that turned out to be no hash
-                self._publish(file, part.path, destination, proven)
-                self._on_landed(file, destination.path_of(file))
-                return
+                self._download(file, destination, progress, connections, queued, resume=resume)
             except BadDownload as error:
-                source.explain_failure(commit)
-                cause = str(error)
-            except FileNotFoundError:
-                cause = "it was removed while this worker stood still"
-            except (WorkerError, Cancelled) as error:
-                keep = is_bulk(file)
-                if isinstance(error, WorkerError):
-                    keep = keep and error.code != Code.DOWNLOAD_CORRUPT
-                    source.explain_failure(commit)
-                raise
-            finally:
-                part.leave(keep=keep)
-            if not destination.holds(file):
-                logger.warning("The download of %s is unusable: %s.", file.name, cause)
-        if not self._has_landed(file, destination):
+                if not self._has_landed(file, destination):
+                    message = f"The download of {file.name} is unusable: {error}."
+                    raise _Unusable(Code.DOWNLOAD_CORRUPT, message) from error
+
+        try:
+            retrying(attempt, [0] * (_ATTEMPTS - 1), lambda error: isinstance(error, _Unusable))
+        except _Unusable as error:
             raise WorkerError(
                 Code.DOWNLOAD_CORRUPT,
-                f"{file.name} of {self._subject} was fetched {_ATTEMPTS} times in vain: {cause}.",
+                f"{file.name} of {self._subject} was fetched {_ATTEMPTS} times in vain:"
+                f" {error.__cause__}.",
                 "Check any proxy or mirror on the way, and the disk.",
                 Blame.HOST,
-            )
+            ) from error
+
+    def _download(
+        self,
+        file: RemoteFile,
+        destination: Destination,
+        progress: Progress,
+        connections: Executor,
+        queued: threading.Event,
+        *,
+        resume: bool,
+    ) -> None:
+        """Downloads, verifies and publishes one file. Raises BadDownload if a retry may help."""
+        source, commit = self._source, self._commit
+        try:
+            part = partial.Partial(destination.scratch, file, resume=resume)
+        except FileNotFoundError:
+            raise BadDownload("it was removed as it began") from None
+        keep = False
+        try:
+            download = Download(source, file, commit, part, progress)
+            found = download.run(connections, queued.set)
+            source.vouch(file, commit, found)
+            part.close()
+            proven = download.checksum
+            if proven and proven.digest != found:
+                proven = None  # the ETag turned out not to be a hash
+            self._publish(file, part.path, destination, proven)
+            self._on_landed(file, destination.path_of(file))
+        except BadDownload:
+            source.explain_failure(commit)
+            raise
+        except FileNotFoundError:
+            raise BadDownload("it was removed while this worker stood still") from None
+        except (WorkerError, Cancelled) as error:
+            keep = is_bulk(file)
+            if isinstance(error, WorkerError):
+                keep = keep and error.code != Code.DOWNLOAD_CORRUPT
+                source.explain_failure(commit)
+            raise
+        finally:
+            part.leave(keep=keep)
 
     def _publish(
         self, file: RemoteFile, verified: Path, destination: Destination, proven: Checksum | None
