@@ -1,4 +1,4 @@
-"""An error is data: what happened, how to fix it, and whose fault it is."""
+"""The worker's one error type. It says what happened, how to fix it, and whose fault it is."""
 
 import json
 import logging
@@ -14,11 +14,11 @@ logger = logging.getLogger(__name__)
 
 
 class Blame(StrEnum):
-    """Decides what the worker does next."""
+    """Whose fault an error is. This alone decides what the worker does next."""
 
-    REQUEST = "request"  # fail this job
-    DEPLOYMENT = "deployment"  # would repeat on any host: answer jobs with it
-    HOST = "host"  # another host or moment may do better: retry, then exit
+    REQUEST = "request"  # only this job fails
+    DEPLOYMENT = "deployment"  # it would happen on any host, so jobs are answered with the error
+    HOST = "host"  # another attempt or host may succeed, so the worker retries and then exits
 
 
 _STATUS: dict[str, int] = {
@@ -35,7 +35,15 @@ _STATUS: dict[str, int] = {
 
 
 class WorkerError(Exception):
-    """No secret of the environment gets into one. Callers get `to_dict`, which says less still."""
+    """An error with a stable `code`, a `message` that names the cause, and a `hint` for the fix.
+
+    The message and the hint pass through `mask_secrets`. That hides a secret from the environment
+    if it has at least 8 characters and appears in a known spelling. It is a safety net and not a
+    guarantee, so never put a secret into an error on purpose.
+
+    Callers get `to_dict`, which also removes the parts marked `owner_only`. Unless the request is
+    to blame, it hides the owner's URLs, hosts and buckets too. The owner gets `to_owners_dict`.
+    """
 
     def __init__(
         self,
@@ -50,7 +58,7 @@ class WorkerError(Exception):
         self.message = mask_secrets(message, keeps_queries=blame is Blame.REQUEST)
         self.hint = mask_secrets(hint, keeps_queries=blame is Blame.REQUEST)
         self.blame = blame
-        # All go to `args`, so the error can be pickled across processes.
+        # Passing every field to Exception lets the error be pickled and sent to another process.
         super().__init__(code, self.message, self.hint, blame, self.status)
 
     def __str__(self) -> str:
@@ -64,7 +72,7 @@ class WorkerError(Exception):
         blame: Blame | None = None,
         status: int | None = None,
     ) -> "WorkerError":
-        """This error with the given parts changed, and without its traceback."""
+        """Returns this error with the given fields changed, and without its traceback."""
         # The status follows from the blame unless it was given.
         same_status = self.status if blame in (None, self.blame) else None
         return WorkerError(
@@ -76,14 +84,16 @@ class WorkerError(Exception):
         )
 
     def about(self, subject: str) -> "WorkerError":
-        """The same error, said of one part of a job."""
+        """Returns this error with `subject`, such as "Prompt 3", in front of its message."""
         return self.copy(message=f"{subject}: {self.message}")
 
     def for_callers(self) -> "WorkerError":
+        """Returns this error without the details that only the endpoint's owner may see."""
         message, hint = without_owners_parts(self.message), without_owners_parts(self.hint)
         if (message, hint) != (self.message, self.hint):
             hint = f"{hint} The worker's log says more.".lstrip()
-        if self.blame is not Blame.REQUEST:  # else an address in it is the caller's own
+        # In a request's error, the addresses are the caller's own.
+        if self.blame is not Blame.REQUEST:
             message, hint = hide_addresses(message), hide_addresses(hint)
         if (message, hint) == (self.message, self.hint):
             return self
@@ -106,7 +116,7 @@ class WorkerError(Exception):
 
 
 def internal_error(error: BaseException) -> WorkerError:
-    """Logs a bug of the worker's own, and words it for the caller."""
+    """Logs an unexpected exception, and returns the error that the caller is given for it."""
     logger.error("the worker hit an unexpected error\n%s", safe_traceback(error))
     message = f"The worker hit an unexpected {type(error).__name__}."
     hint = "The worker's log has the traceback; please report it."

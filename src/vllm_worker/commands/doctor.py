@@ -1,4 +1,7 @@
-"""`vllm-worker doctor`: where a model's files are and what is wrong. It changes nothing."""
+"""`vllm-worker doctor`: reports where a model's files are and what is wrong with them.
+
+It downloads no model and changes no cache.
+"""
 
 import argparse
 import json
@@ -117,19 +120,18 @@ def _model(store: Store, inventory: Inventory) -> Report:
     faults = [str(fault) for fault in inventory.findings.faults] if inventory.files.copies else []
     inventory = with_promises(inventory)
     error = inventory_error(inventory) or store.lack_of_room(inventory)
+    visible = sorted(inventory.files.names - inventory.findings.hidden)
+    remote = inventory.remote
     files: list[Report] = [
         {"name": name, "source": holder.label, "path": str(holder.folder / name)}
-        for name in sorted(inventory.files.names - inventory.findings.hidden)
-        if (holder := inventory.files.holder(name))
+        for name, holder in inventory.files.holders(visible).items()
     ]
     files += [{"name": f.name, "source": "download", "path": None} for f in inventory.missing]
     return {
         **_entry(inventory.needs.role, str(inventory.reference), error),
         "commit": inventory.commit,
         "download_bytes": sum(file.size for file in inventory.missing),
-        "copies": CachedRepo(store.places, inventory.remote).describe_copies()
-        if inventory.remote
-        else [],
+        "copies": CachedRepo(store.places, remote).describe_copies() if remote else [],
         "files": files,
         "faults": faults,
         "warnings": warnings_of(inventory),
@@ -163,7 +165,8 @@ def _lines(report: Report) -> Iterator[str]:
             size = format_size(model["download_bytes"])
             yield f"A worker would fetch {size}. Fix: none needed; `vllm-worker fetch` does it now."
     yield from report.get("prompts", ())
-    if parsers := report.get("parsers"):
+    parsers = report.get("parsers")
+    if parsers:
         tools, reasoning = parsers["tools"] or "none", parsers["reasoning"] or "none"
         yield f"tool parser: {tools}; reasoning parser: {reasoning}"
         yield from (f"  {note}" for note in parsers["notes"])

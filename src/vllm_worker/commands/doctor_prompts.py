@@ -1,11 +1,10 @@
-"""What a worker would make of the tokenizer and the chat templates, for `doctor`."""
+"""Tries, for `doctor`, the tokenizer and the chat templates as a worker would."""
 
 import json
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from vllm_worker.engine.device import installed_version
 from vllm_worker.errors import Blame, WorkerError
@@ -15,6 +14,7 @@ from vllm_worker.store.inventory import Inventory
 from vllm_worker.store.survey import read_config
 from vllm_worker.store.verify.check import is_multimodal
 from vllm_worker.store.verify.weights import is_weight
+from vllm_worker.store.view import build_view
 from vllm_worker.system import environment
 from vllm_worker.vllm_facts.flag_names import FlagName
 
@@ -23,7 +23,7 @@ _NOT_TRIED = "The tokenizer and chat template were not tried"
 
 
 def prompt_notes(settings: Settings, inventories: dict[str, Inventory]) -> list[str]:
-    """Raises what would stop the start, or fail every chat."""
+    """Returns notes for the report. Raises WorkerError if the start or every chat would fail."""
     flags, inventory = settings.flags, inventories.get("tokenizer") or inventories.get("model")
     if (
         inventory is None
@@ -35,7 +35,8 @@ def prompt_notes(settings: Settings, inventories: dict[str, Inventory]) -> list[
         return [f"{_NOT_TRIED}: they are not on disk. `vllm-worker fetch` gets them."]
     if not installed_version("transformers"):
         return [f"{_NOT_TRIED}: transformers is not installed."]
-    if problem := _unreadable(inventory):
+    problem = _unreadable(inventory)
+    if problem:
         return [f"{_NOT_TRIED}: tokenizer.json cannot be read here ({problem})."]
     with tempfile.TemporaryDirectory() as scratch:
         adapters = {
@@ -63,7 +64,7 @@ def prompt_notes(settings: Settings, inventories: dict[str, Inventory]) -> list[
 
 
 def _has_template(settings: Settings, inventory: Inventory) -> bool:
-    """Mistral's tokenizer, and those of vLLM's other modes, write their prompts in code."""
+    """False for tokenizers that build their prompts in code, such as Mistral's."""
     mode = settings.flags.get(FlagName.TOKENIZER_MODE) or "auto"
     findings = inventory.findings
     is_mistrals = findings.needs_mistral_tokenizer or findings.weight_format == "mistral"
@@ -71,7 +72,9 @@ def _has_template(settings: Settings, inventory: Inventory) -> bool:
 
 
 def _unreadable(inventory: Inventory) -> str | None:
-    """Found in a moment, where transformers takes seconds to load."""
+    """Returns the reason why tokenizer.json cannot be loaded, without the slow import of
+    transformers.
+    """
     from tokenizers import Tokenizer
 
     path = inventory.files.path("tokenizer.json")
@@ -90,7 +93,7 @@ def _adapter_names(settings: Settings) -> dict[str, str]:
     return names if has_owners_template else names | {OWN_ADAPTER: settings.model}
 
 
-def _about_the_model(settings: Settings, inventory: Inventory) -> dict[str, Any]:
+def _about_the_model(settings: Settings, inventory: Inventory) -> dict[str, object]:
     flags = settings.flags
     overrides, template = flags.get(FlagName.HF_OVERRIDES), flags.get(FlagName.CHAT_TEMPLATE)
     config = inventory.findings.config or read_config(inventory, "config.json")
@@ -114,11 +117,6 @@ def _about_the_model(settings: Settings, inventory: Inventory) -> dict[str, Any]
 
 
 def _linked(inventory: Inventory, folder: Path) -> str:
-    folder.mkdir()
-    for name in inventory.files.names - inventory.findings.hidden:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        if name in inventory.findings.rewritten:
-            (folder / name).write_bytes(inventory.findings.rewritten[name])
-        elif path := inventory.files.path(name):
-            (folder / name).symlink_to(path)
+    visible = inventory.files.names - inventory.findings.hidden
+    build_view(folder, inventory.files.paths(visible), inventory.findings.rewritten)
     return str(folder)

@@ -1,10 +1,9 @@
-"""`vllm-worker fetch`: fill a volume, the image or a plain folder ahead of time."""
+"""`vllm-worker fetch`: downloads a model ahead of time, to a volume, an image or a folder."""
 
 import argparse
 import json
 import logging
 from pathlib import Path
-from typing import Any
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
@@ -86,7 +85,8 @@ def _fill_cache(model: str | None, *, bake: bool) -> None:
         {**environment.read(), **({"MODEL_NAME": model} if model else {})}, facts
     )
     places = places_for(settings, bake=bake).for_filling()
-    # The image sets the default, with or without a volume.
+    # The image sets BASE_PATH to its default even with no volume, so only another value shows that
+    # a volume is expected.
     names_a_volume = settings.base_path != Settings.model_fields["base_path"].default
     if names_a_volume and not bake and places.has_only_the_fallback():
         state = "cannot be written" if settings.base_path.is_dir() else "does not exist"
@@ -102,7 +102,7 @@ def _fill_cache(model: str | None, *, bake: bool) -> None:
         logger.warning("Not fetching %s: vLLM reads it from there itself.", settings.model)
     for prepared in fetched.values():
         if not bake:
-            # Under Ray, the other nodes run no worker that would make the engine's folder.
+            # Under Ray, the other nodes run no worker, so the engine's folder has to be built here.
             store.present(prepared)
         print(*(copy.folder for copy in prepared.inventory.files.copies), sep="\n")
 
@@ -113,9 +113,9 @@ def _invalid(message: str, hint: str) -> WorkerError:
 
 def _extra_config(text: str) -> dict[str, str]:
     try:
-        options: dict[str, Any] = dict(json.loads(text).items())
+        options: dict[str, object] = dict(json.loads(text).items())
     except (ValueError, AttributeError):
-        # The text may hold keys, so it is not quoted.
+        # The text may hold credentials, so the error does not quote it.
         raise _invalid("--download-extra-config is no JSON object.", "Give one.") from None
     variables: dict[str, str] = {}
     for key, value in options.items():
@@ -152,14 +152,16 @@ def _fill_folder(arguments: argparse.Namespace) -> Path:
     uri = arguments.model_uri or arguments.model or variable("MODEL_NAME")
     if not uri:
         raise _invalid("No model is named.", "Give --model-uri, or set MODEL_NAME.")
-    # A source is never a folder, though the last run may have left one of the same name here.
+    # A relative name always means a Hub repo, even if an earlier run left a folder of that name
+    # here.
     address = uri if "://" in uri or uri.startswith(("/", ".", "~")) else f"hf://{uri}"
     remote = parse_reference(address, variable("HF_REVISION", "MODEL_REVISION"))
     if isinstance(remote, Folder):
         raise _invalid(f"{uri} is a folder already.", "Give a Hub id, or an s3:// or tos:// URI.")
     name = arguments.model_name or variable("DOWNLOADER_MODEL_NAME")
     name = name or (str(remote) if isinstance(remote, HubRepo) else remote.last_segment)
-    if not is_safe_name(name := name.rstrip("/")):
+    name = name.rstrip("/")
+    if not is_safe_name(name):
         raise _invalid(f"{name!r} is no folder name.", "Give --model-name a relative path.")
     folder = Path(arguments.local_dir or variable("DOWNLOADER_LOCAL_DIR") or _AIBRIX_DIR, name)
     listed = (variable("DOWNLOADER_ALLOW_FILE_SUFFIX") or "").split(",")

@@ -1,4 +1,4 @@
-"""Reading request bodies within the platform's size limits, and refusing in JSON."""
+"""Reads request bodies within RunPod's size limits, and builds JSON error replies."""
 
 import base64
 import json
@@ -31,7 +31,7 @@ async def read_object(request: web.Request, limit: int) -> dict[str, Any]:
 
 
 async def read_form(request: web.Request, limit: int) -> dict[str, Any]:
-    """An upload as JSON can carry it: each file in base64."""
+    """Converts a multipart form to JSON, with each file encoded in base64."""
     try:
         form = await request.clone(client_max_size=limit * 3 // 4).post()
     except web.HTTPRequestEntityTooLarge:
@@ -54,7 +54,8 @@ async def read_form(request: web.Request, limit: int) -> dict[str, Any]:
 def seconds_from_ms(value: object, name: str) -> float:
     if isinstance(value, int | float | str) and not isinstance(value, bool):
         try:
-            if 0 <= (milliseconds := float(value)) < math.inf:
+            milliseconds = float(value)
+            if 0 <= milliseconds < math.inf:
                 return milliseconds / 1000
         except (ValueError, OverflowError):
             pass

@@ -1,4 +1,4 @@
-"""The /openai/<path> gateway: an HTTP request becomes a job, and its outputs the reply."""
+"""Emulates RunPod's /openai/<path> routes: a request becomes a job, and its outputs the reply."""
 
 import contextlib
 import json
@@ -34,7 +34,7 @@ class Gateway:
             await job.changes.wait_until(lambda: job.is_final, None)
             return _whole(job)
         finally:
-            # Nobody else knows the job's id, so a caller that hangs up has given it up.
+            # If the caller hung up, the job is cancelled, because nobody else knows its id.
             self._queue.cancel(job)
 
 
@@ -72,7 +72,8 @@ async def _stream(request: web.Request, job: Job) -> web.StreamResponse:
             await job.changes.wait_until(
                 lambda: job.unread_chunks or job.is_final or restarted(), None
             )
-        # A second run would repeat the text, and a silent end would pass cut text as whole.
+        # The stream must end with an error here. A second run would repeat the text, and with no
+        # error the cut text would look complete.
         if restarted():
             await response.write(_event({"error": {"message": "the worker vanished mid-stream"}}))
         elif job.status is not Status.COMPLETED and b'data: {"error"' not in last:
@@ -80,7 +81,7 @@ async def _stream(request: web.Request, job: Job) -> web.StreamResponse:
     return response
 
 
-def _event(chunk: Any) -> bytes:
+def _event(chunk: object) -> bytes:
     return _encode(chunk if isinstance(chunk, str) else f"data: {json.dumps(chunk)}\n\n")
 
 
@@ -88,9 +89,10 @@ def _encode(text: str) -> bytes:
     return text.encode("utf-8", "backslashreplace")
 
 
-def _error(job: Job) -> dict[str, Any]:
-    text = job.result.get("error", f"the job ended as {job.status}")
+def _error(job: Job) -> dict[str, object]:
+    text = str(job.result.get("error", f"the job ended as {job.status}"))
     with contextlib.suppress(ValueError):
-        if isinstance(error := json.loads(text), dict):
+        error = json.loads(text)
+        if isinstance(error, dict):
             return error
     return {"message": text}

@@ -1,4 +1,4 @@
-"""The platform's book of jobs: their states, and every change between them."""
+"""Emulates RunPod's job queue: the jobs, their states, and the transitions between them."""
 
 import asyncio
 import contextlib
@@ -8,13 +8,13 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
 
 from vllm_worker.emulator.webhooks import Webhooks
 
 RETENTION_SECONDS = 30 * 60
 MAX_HAND_OUTS = 2
-# One heartbeat can predate the job; two in a row without it cannot.
+# A job counts as lost after this many heartbeats that do not list it. One is not enough, because it
+# may have been sent before the job arrived.
 MISSED_HEARTBEATS = 2
 
 
@@ -28,7 +28,7 @@ class Status(StrEnum):
 
 
 class Changes:
-    """Lets tasks sleep until some state is as they want it."""
+    """Lets tasks wait until a condition holds. Call `announce` after every change of state."""
 
     def __init__(self) -> None:
         self._event = asyncio.Event()
@@ -46,7 +46,7 @@ class Changes:
 
 @dataclass(eq=False)
 class Job:
-    input: Any
+    input: object
     execution_timeout: float
     webhook: str | None = None
     id: str = field(default_factory=lambda: str(uuid.uuid4()))
@@ -57,8 +57,8 @@ class Job:
     worker_id: str | None = None
     hand_outs: int = 0
     missed_heartbeats: int = 0
-    unread_chunks: list[Any] = field(default_factory=list)
-    result: dict[str, Any] = field(default_factory=dict)
+    unread_chunks: list[object] = field(default_factory=list)
+    result: dict[str, object] = field(default_factory=dict)
     # Every result a worker sent, late ones included, so that tests can count them.
     results_received: int = 0
     changes: Changes = field(default_factory=Changes)
@@ -68,12 +68,12 @@ class Job:
     def is_final(self) -> bool:
         return self.status not in (Status.IN_QUEUE, Status.IN_PROGRESS)
 
-    def drain(self) -> list[Any]:
+    def drain(self) -> list[object]:
         chunks, self.unread_chunks = self.unread_chunks, []
         return chunks
 
-    def describe(self) -> dict[str, Any]:
-        view: dict[str, Any] = {"id": self.id, "status": self.status, **self.result}
+    def describe(self) -> dict[str, object]:
+        view: dict[str, object] = {"id": self.id, "status": self.status, **self.result}
         if self.started_at is not None:
             view["workerId"] = self.worker_id
             view["delayTime"] = round((self.started_at - self.queued_at) * 1000)
@@ -93,7 +93,9 @@ class JobQueue:
         self.changes = Changes()
         self.webhooks = Webhooks()
 
-    def submit(self, job_input: Any, execution_timeout: float, webhook: str | None = None) -> Job:
+    def submit(
+        self, job_input: object, execution_timeout: float, webhook: str | None = None
+    ) -> Job:
         job = Job(job_input, execution_timeout, webhook)
         self.jobs[job.id] = job
         self.waiting.append(job)
@@ -111,11 +113,11 @@ class JobQueue:
             self._set_timer(job, job.execution_timeout, self._time_out)
         return jobs
 
-    def add_chunk(self, job: Job, output: Any) -> None:
+    def add_chunk(self, job: Job, output: object) -> None:
         job.unread_chunks.append(output)
         job.changes.announce()
 
-    def finish(self, job: Job, status: Status, **result: Any) -> None:
+    def finish(self, job: Job, status: Status, **result: object) -> None:
         if job.status is Status.IN_QUEUE:
             self.waiting.remove(job)
         self.running.discard(job)
@@ -157,7 +159,9 @@ class JobQueue:
             self._lose(job)
 
     def _held_by(self, worker_id: str) -> list[Job]:
-        """Newest first, so that putting each at the head of the queue restores their order."""
+        """Returns a worker's jobs, newest first, so that requeueing each at the head keeps their
+        order.
+        """
         held = (job for job in self.running if job.worker_id == worker_id)
         return sorted(held, key=lambda job: job.queued_at, reverse=True)
 

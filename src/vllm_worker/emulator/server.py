@@ -1,4 +1,4 @@
-"""The HTTP listener that joins the queue to its clients and workers."""
+"""The emulator's HTTP server, which connects the job queue to clients and workers."""
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -12,7 +12,7 @@ from vllm_worker.emulator.worker_api import WorkerApi
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.privacy.web_pages import has_foreign_host, is_from_foreign_page
 
-# It checks no API key, so it listens nowhere else.
+# The emulator checks no API key, so it listens only on loopback.
 HOST = "127.0.0.1"
 
 
@@ -33,7 +33,7 @@ class LocalEndpoint:
         app = web.Application(middlewares=[_keep_out_web_pages])
         for api in (ClientApi(self.queue), Gateway(self.queue), self.worker_api):
             app.add_routes(api.routes("/v2/{endpoint}"))
-        # Cancelling handlers keeps a poll whose worker has hung up from being given a job.
+        # With handler_cancellation, a worker that hung up during a long poll is not given a job.
         self._runner = web.AppRunner(
             app,
             access_log=None,
@@ -66,7 +66,7 @@ class LocalEndpoint:
         await self.queue.webhooks.close()
 
     def worker_variables(self, worker_id: str) -> dict[str, str]:
-        """What the platform sets in a worker's container. The SDK fills in the `$` words."""
+        """Returns the variables that RunPod sets in a worker. The SDK fills in the `$` names."""
         # The SDK appends parameters with "&", so each URL needs a query to begin with.
         query = "?gpu=local"
         return {

@@ -1,4 +1,8 @@
-"""Runs a worker process as the platform runs a container: again when needed, and to its end."""
+"""Runs a worker process as RunPod runs a container.
+
+A worker that has exited is started again when a job is waiting. Any process that it leaves behind
+is killed.
+"""
 
 import asyncio
 import contextlib
@@ -37,7 +41,7 @@ class WorkerProcess:
     pid: int
     exit_code: int | None = None
     exited_at: float | None = None  # time.monotonic()
-    orphans: list[str] = field(default_factory=list)  # what outlived it and had to be killed
+    orphans: list[str] = field(default_factory=list)  # processes that outlived it and were killed
     gone: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -88,7 +92,8 @@ class Supervisor:
             stdin=asyncio.subprocess.DEVNULL,
             stdout=self._log,
             stderr=self._log,
-            # Its own session marks all its descendants, and keeps Ctrl-C from the engine.
+            # A new session identifies all its descendants, and keeps Ctrl-C from reaching the
+            # engine.
             start_new_session=True,
             preexec_fn=_end_with_parent(),
         )
@@ -108,7 +113,7 @@ class Supervisor:
             asked_for_jobs = worker.id in queue.workers
             queue.worker_left(worker.id)
             worker.gone.set()
-            # A worker that cannot get as far as asking for a job must not spin.
+            # A worker that exits before it asks for a job is restarted after a growing delay.
             delay = 0.0 if asked_for_jobs else min(2 * delay or 1.0, _LONGEST_RESTART_DELAY)
             await queue.changes.wait_until(lambda: not self._restart, delay)
             await queue.changes.wait_until(lambda: queue.waiting or not self._restart, None)
@@ -118,7 +123,7 @@ class Supervisor:
 
 
 def _end_with_parent() -> Callable[[], object] | None:
-    """Have the kernel stop the worker if this process is killed outright."""
+    """Returns a `preexec_fn` that makes Linux stop the worker if this process is killed."""
     if sys.platform != "linux":
         return None
     prctl = ctypes.CDLL(None).prctl
@@ -126,6 +131,7 @@ def _end_with_parent() -> Callable[[], object] | None:
 
 
 async def _clear_session(session_id: int) -> list[str]:
+    """Waits briefly for the session's processes to end. Kills the rest, and returns their names."""
     deadline = time.monotonic() + _ORPHAN_GRACE_SECONDS
     killed: dict[int, str] = {}
     while members := _session_members(session_id):

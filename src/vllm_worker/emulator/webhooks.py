@@ -1,4 +1,4 @@
-"""Tells a job's `webhook` how the job ended, as RunPod does."""
+"""Posts a finished job's status to its `webhook` URL, as RunPod does."""
 
 import asyncio
 import logging

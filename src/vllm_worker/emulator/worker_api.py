@@ -1,4 +1,4 @@
-"""The routes that the SDK calls from a worker, and the faults that can be laid on them."""
+"""The routes that the SDK calls from a worker, with faults that tests can inject."""
 
 import asyncio
 import json
@@ -17,7 +17,7 @@ LONG_POLL_SECONDS = 20.0
 
 @dataclass(frozen=True)
 class ChunkFault:
-    is_taken: bool  # whether the chunk reaches the stream all the same
+    is_taken: bool  # whether the chunk is added to the stream despite the fault
     status: int | None = None  # None drops the connection
 
 
@@ -32,10 +32,10 @@ class WorkerApi:
         self._outage_disconnects = False
 
     def start_outage(self, seconds: float, disconnect: bool = False) -> None:
-        """Fail every worker request, open polls included, with 503 or a dropped connection.
+        """Fails every worker request, including open polls, with 503 or a dropped connection.
 
-        An outage takes nothing, and says so: a chunk gets its 503 before its connection is closed.
-        A chunk that is dropped with no answer is a ChunkFault.
+        During an outage, a chunk is never accepted, and it gets its 503 before the connection
+        closes. To drop a chunk with no answer at all, use a ChunkFault.
         """
         self._outage_ends = time.monotonic() + seconds
         self._outage_disconnects = disconnect
@@ -99,7 +99,8 @@ class WorkerApi:
             return web.json_response({})
         job.results_received += 1
         if _is_held(job, request):
-            if error := body.get("error"):
+            error = body.get("error")
+            if error:
                 text = error if isinstance(error, str) else json.dumps(error)
                 self._queue.finish(job, Status.FAILED, error=text)
             else:
@@ -150,5 +151,5 @@ class WorkerApi:
 
 
 def _is_held(job: Job, request: web.Request) -> bool:
-    """What a worker sends after a cancel, a timeout or a second hand-out changes nothing."""
+    """Whether this worker still holds the job. If not, what it sends for the job is ignored."""
     return job.status is Status.IN_PROGRESS and job.worker_id == request.match_info["worker"]

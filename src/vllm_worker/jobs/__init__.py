@@ -1,4 +1,9 @@
-"""Job input to a request for vLLM's app, and its reply to job outputs. No I/O."""
+"""Turns a job's input into a request for vLLM's app, and the reply into the job's outputs.
+
+Nothing here does I/O. Start reading at parse.py for the input, and at presenter.py for the reply.
+
+A native job has a `prompt` or `messages`. A routed job names a route and gives its body.
+"""
 
 from vllm_worker.jobs.aggregate import Aggregate
 from vllm_worker.jobs.parse import parse_http, parse_job

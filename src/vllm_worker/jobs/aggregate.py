@@ -95,7 +95,8 @@ class _TokenLog:
         for index, choice in enumerate(output["choices"]):
             merged = self._choices[index]
             merged["finish_reason"] = choice["finish_reason"]
-            if text := "".join(choice["tokens"]):
+            text = "".join(choice["tokens"])
+            if text:
                 merged["tokens"].append(text)
                 self.size += len(_encode(text)) - len('""')
             if len(choice) > len(_USUAL_KEYS):

@@ -1,15 +1,14 @@
-"""A batch: several job inputs in one job, each of which succeeds or fails alone."""
+"""Reads a batch: several job inputs in one job, each of which succeeds or fails on its own."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from vllm_worker.jobs import size_limits
-from vllm_worker.jobs.layers import SHAPE_FIELDS, as_fields, flatten_job
+from vllm_worker.jobs.nested_fields import SHAPE_FIELDS, as_fields, flatten_job
 from vllm_worker.jobs.parse import as_job
 from vllm_worker.jobs.refusals import invalid
 from vllm_worker.jobs.request import JobContext, Json
 from vllm_worker.jobs.spellings import is_given, meaning_of
-from vllm_worker.jobs.structured import CONSTRAINT_FIELDS
+from vllm_worker.jobs.structured_output import CONSTRAINT_FIELDS
 from vllm_worker.jobs.values import as_type
 from vllm_worker.jobs.whole_reply import read_usage
 
@@ -18,13 +17,17 @@ _NESTS = ("sampling_params", "extra_body", "openai_input", "body")
 
 @dataclass(frozen=True)
 class Batch:
-    items: list[Any]
+    items: list[object]
     shared: Json
     stream: bool
     warnings: tuple[str, ...]  # about the shared fields
 
     def input_of(self, index: int) -> Json:
-        """An item's own fields win over the shared ones, wherever and however spelt."""
+        """Returns one item's input, with the shared fields added.
+
+        The item's own fields win, even if they are nested or have another name for the same
+        setting.
+        """
         item = self.items[index]
         own = as_job(item if isinstance(item, dict) else {"prompt": item})
         taken = _settings_in(own)
@@ -34,7 +37,10 @@ class Batch:
 
 
 def _setting(name: str) -> str:
-    """An output has one constraint, so an item's own replaces a shared one of any kind."""
+    """Returns the setting that a field controls.
+
+    All constraints on the output count as one setting, because a request can have only one.
+    """
     meaning = meaning_of(name)
     return "structured_outputs" if meaning in CONSTRAINT_FIELDS else meaning
 
@@ -47,6 +53,7 @@ def _settings_in(fields: Json) -> set[str]:
 
 
 def read_batch(job_input: object, context: JobContext, *, stream: bool | None) -> Batch | None:
+    """Returns None if the job is not a batch."""
     job = as_job(job_input)
     if job.get("batch") is None or any(job.get(name) for name in SHAPE_FIELDS):
         return None
@@ -65,6 +72,7 @@ def read_batch(job_input: object, context: JobContext, *, stream: bool | None) -
 
 
 def batch_output(results: list[Json]) -> Json:
+    """Returns a batch's output: its results, the number that failed, and the total usage."""
     counts = [read_usage(result.get("output")) or (0, 0) for result in results]
     return {
         "results": results,

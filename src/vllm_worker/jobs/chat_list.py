@@ -1,4 +1,4 @@
-"""The replies to several chats, joined as vLLM joins those to a list of prompts."""
+"""Joins the replies to several chats into one, as vLLM does for a list of plain prompts."""
 
 from dataclasses import replace
 from typing import Any
@@ -10,12 +10,13 @@ from vllm_worker.jobs.presenter import Presenter
 from vllm_worker.jobs.request import JobContext, Json, Request
 
 _COUNTS = ("prompt_tokens", "completion_tokens", "total_tokens")
-# A chat has these beside its choices, where a list of prompts has them in each choice.
+# A chat reply has these fields at its top level. A reply to a list of prompts has them in each
+# choice.
 _OF_THE_PROMPT = ("prompt_logprobs", "prompt_token_ids", "prompt_text")
 
 
 class ChatList(Presenter):
-    """Is given the chats' outputs, and presents them as the reply to one request."""
+    """Collects the outputs of one request for each prompt, and presents them as one reply."""
 
     def __init__(self, request: Request, context: JobContext) -> None:
         super().__init__(request, context)
@@ -26,7 +27,10 @@ class ChatList(Presenter):
         self._unread: dict[int, bytes] = {}
 
     def request_of(self, prompt: int) -> Request:
-        """It is not native, so its outputs are in OpenAI's form."""
+        """Returns the request for one prompt.
+
+        It is not native, so its outputs are in OpenAI's format.
+        """
         whole = self.request
         return replace(
             whole,
@@ -66,7 +70,7 @@ class ChatList(Presenter):
         self.end()
 
     def _chunks_in(self, prompt: int, text: str) -> list[Json]:
-        """A huge event comes in slices."""
+        """Parses SSE text. A very large event comes in slices, so an unfinished one is kept."""
         unread = self._unread.get(prompt, b"") + text.encode()
         *events, self._unread[prompt] = unread.split(sse.END)
         payloads = map(sse.data_of, events)

@@ -1,7 +1,6 @@
-"""vLLM's error replies and error events, in our words."""
+"""Turns vLLM's error replies and error events into WorkerErrors with a code and a hint."""
 
 import re
-from typing import Any
 
 import msgspec
 
@@ -35,9 +34,9 @@ _MEDIA_FAILED = re.compile(
 
 
 def from_reply(status: int, body: bytes, context: JobContext) -> WorkerError:
-    """`status` is 200 for an event in a stream, which carries its own."""
+    """For an error event in a stream, pass 200 as `status`. The event has its own status."""
     try:
-        detail: Any = msgspec.json.decode(body)
+        detail: object = msgspec.json.decode(body)
     except (ValueError, msgspec.DecodeError):
         detail = body.decode(errors="replace")
     for wrapper in ("response", "error", "detail"):
@@ -54,7 +53,10 @@ def from_reply(status: int, body: bytes, context: JobContext) -> WorkerError:
 
 
 def before_the_engine(error: WorkerError) -> WorkerError:
-    """vLLM's front end failed on the input by itself, so it would fail on it again."""
+    """Blames the request for a 500 that vLLM gave before the request reached the engine.
+
+    vLLM's front end failed on the input alone, so sending it again would not help.
+    """
     if error.code != Code.ENGINE_ERROR or error.status != 500:
         return error
     message = f"vLLM cannot read this request: {error.message}"
@@ -67,6 +69,7 @@ def cut_short() -> WorkerError:
 
 
 def _readable(message: str) -> str:
+    """Reduces vLLM's message to its cause, without tracebacks or echoes of the input."""
     message = message[:20_000].partition("Traceback (most recent call last)")[0]
     found = [(place, reason) for _, place, _, reason in _FAULT.findall(message)]
     faults = dict.fromkeys(
@@ -87,7 +90,8 @@ def _classify(status: int, message: str, context: JobContext) -> WorkerError:
     if status == 404 and "model" in message:
         names = ", ".join(dict.fromkeys((context.served_model, *context.other_models)))
         return refuse(Code.UNKNOWN_MODEL, message, f'Leave "model" out, or use one of: {names}.')
-    if refusal := _ADAPTER_REFUSED.search(message):  # on vLLM's own route for loading one
+    refusal = _ADAPTER_REFUSED.search(message)
+    if refusal:  # on vLLM's own route for loading one
         return refuse(Code.ADAPTER_UNUSABLE, refusal[1], refusal[2])
     if _VLLM_LIMIT.search(message) and not _TOO_LONG.search(message):
         hint = "Send less at once. docs/jobs.md names the variable that raises each limit."

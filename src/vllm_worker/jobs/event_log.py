@@ -1,11 +1,10 @@
-"""A stream's events, with each run of text deltas merged into one event.
+"""Collects a stream's events for the job's result, and merges consecutive text deltas.
 
-An event spends about 250 bytes on one token. Unmerged, a long answer would not fit a result.
+An event takes about 250 bytes for one token, so a long answer would otherwise not fit in a result.
 """
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 
@@ -18,8 +17,10 @@ _TEXT_FIELDS = ("content", "reasoning", "text", "thinking", "partial_json")
 
 @dataclass(slots=True)
 class _Run:
+    """Consecutive events that each add text to the same field."""
+
     head: str  # the SSE text before the data
-    event: Json  # the latest, so its usage is the latest too
+    event: Json  # the latest event, which also has the latest usage
     holder: Json  # the object inside `event` that holds the text
     field: str
     parts: list[str]
@@ -32,9 +33,9 @@ class _Run:
 class EventLog:
     def __init__(self, *, as_text: bool) -> None:
         self._as_text = as_text
-        self._entries: list[_Run | Any] = []
+        self._entries: list[object] = []
         self._open_runs: dict[Hashable, _Run] = {}
-        self._unfinished = ""  # of an event that came in slices
+        self._unfinished = ""  # the start of an event that arrives in slices
         self.size = 0
 
     def add(self, output: Output) -> None:
@@ -45,19 +46,20 @@ class EventLog:
                 self._add_event(head, start + data, text + "\n\n")
         else:
             for event in output:
-                self._add_event("", _encode(event), event)  # decoded anew: runs change theirs
+                # Each event is encoded and decoded again, because a run modifies its copy.
+                self._add_event("", _encode(event), event)
 
     def outputs(self) -> list[Output]:
         entries = [self._render(entry) for entry in self._entries]
-        return ["".join(entries) + self._unfinished] if self._as_text else [entries]
+        return ["".join(map(str, entries)) + self._unfinished] if self._as_text else [entries]
 
-    def _render(self, entry: Any) -> Any:
+    def _render(self, entry: object) -> object:
         if not isinstance(entry, _Run):
             return entry
         event = entry.merged()
         return f"{entry.head}{_encode(event).decode()}\n\n" if self._as_text else event
 
-    def _add_event(self, head: str, data: str | bytes, original: Any) -> None:
+    def _add_event(self, head: str, data: str | bytes, original: object) -> None:
         try:
             event = _decode(data)
             delta = _find_delta(event)
@@ -83,7 +85,10 @@ class EventLog:
 
 
 def _find_delta(event: Json) -> tuple[Hashable, Json, str] | None:
-    """For an event that only adds text: whose text it is, and where in the event it lies."""
+    """For an event that only adds text, returns its choice or block, and where the text is.
+
+    The place is given as an object inside the event and a key. Returns None for any other event.
+    """
     kind = event.get("type")
     if kind is None:
         choices = event.get("choices") or []

@@ -1,4 +1,4 @@
-"""A stream passed on as vLLM wrote it: SSE text, or with RAW_OPENAI_OUTPUT off, its objects."""
+"""Passes a stream on as vLLM wrote it: as SSE text, or as objects if RAW_OPENAI_OUTPUT is off."""
 
 import json
 
@@ -34,7 +34,7 @@ class EventStream:
         return [msgspec.json.decode(data) for data in payloads if data.startswith(b"{")] or None
 
     def error_output(self, error: WorkerError) -> Output:
-        """In the form on which each API's official client raises."""
+        """Returns an error event in the form that makes the API's official client raise."""
         kind = "invalid_request_error" if error.blame is Blame.REQUEST else "api_error"
         event: Json = {"error": {"type": kind, **error.to_dict()}}
         name = ""
@@ -51,7 +51,7 @@ class EventStream:
                 # Anthropic's last event may leave the input count out.
                 self.usage = (usage[0] or (self.usage or usage)[0], usage[1])
             if data.get("choices"):
-                self._hide_usage = False  # the owner has usage sent with every chunk
+                self._hide_usage = False  # the server is set to send usage with every chunk
             elif self._hide_usage:
                 return b""
         return event + sse.END

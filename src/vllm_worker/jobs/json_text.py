@@ -1,8 +1,7 @@
-"""Reads a job's JSON, once a count of its bytes has shown what reading it will cost."""
+"""Parses a job's JSON, after checking that doing so will not take too much memory."""
 
 import json
 import re
-from typing import Any
 
 from vllm_worker.jobs.refusals import invalid
 from vllm_worker.jobs.request import JobContext
@@ -12,7 +11,7 @@ from vllm_worker.limits import JobLimits, exceeded
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"', re.DOTALL)
 
 
-def read_json(data: bytes, context: JobContext) -> Any:
+def read_json(data: bytes, context: JobContext) -> object:
     limits = context.limits
     limits.check("max_job_bytes", len(data), "bytes")
     if len(data) > limits.max_job_values:
@@ -30,7 +29,10 @@ def read_json(data: bytes, context: JobContext) -> Any:
 
 
 def _check_counts(data: bytes, limits: JobLimits, context_length: int) -> None:
-    """A value takes up to 30 times its bytes in memory. These counts are lower bounds."""
+    """Refuses JSON with too many values, without parsing it.
+
+    A parsed value takes up to 30 times its size as text. The counts here never overestimate.
+    """
     most_strings = 2 * limits.max_job_values + 1  # each value may have a key
     bare, strings = _STRING.subn(b"", data, most_strings)
     if strings == most_strings:

@@ -1,10 +1,13 @@
-"""What worker-vllm lets pass in a native job. We serve it too, with a warning."""
+"""Accepts, with a warning, two mistakes in a native job that worker-vllm also accepts."""
 
 from vllm_worker.jobs.request import JobContext, Json
 
 
 def drop_unknown_model(fields: Json, context: JobContext, warnings: list[str]) -> None:
-    """With adapters, the base model's reply could pass for that of a misspelt adapter."""
+    """Ignores a `model` that is not served here, unless the endpoint has adapters.
+
+    With adapters it must be refused, or a misspelt adapter would get the base model's reply.
+    """
     name = fields.get("model")
     if (
         name
@@ -16,7 +19,7 @@ def drop_unknown_model(fields: Json, context: JobContext, warnings: list[str]) -
 
 
 def fit_max_tokens(fields: Json, context: JobContext, warnings: list[str]) -> None:
-    """vLLM stops where the context is full, but refuses to aim beyond the whole of it."""
+    """Lowers `max_tokens` to the context length, because vLLM refuses any higher value."""
     for name in ("max_tokens", "max_completion_tokens"):
         if context.context_length and (fields.get(name) or 0) > context.context_length:
             fields[name] = context.context_length

@@ -1,12 +1,12 @@
-"""A native job (`prompt` or `messages`) as the body of an OpenAI request."""
+"""Turns a native job, which has a `prompt` or `messages`, into the body of an OpenAI request."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import WorkerError
-from vllm_worker.jobs.layers import SHAPE_FIELDS, flatten_job
 from vllm_worker.jobs.leniency import drop_unknown_model, fit_max_tokens
+from vllm_worker.jobs.nested_fields import SHAPE_FIELDS, flatten_job
 from vllm_worker.jobs.prompt_lists import check_prompt_list
 from vllm_worker.jobs.refusals import invalid, refuse, unknown_field
 from vllm_worker.jobs.request import CHAT, COMPLETIONS, JobContext, Json
@@ -23,8 +23,8 @@ class Native:
     route: str
     body: Json
     warnings: list[str]
-    chats: list[str]  # prompts that each become a chat, after the messages that `body` has
-    was_plain: bool  # only its system prompt made the job a chat
+    chats: list[str]  # prompts that each become a chat, appended to the messages in `body`
+    was_plain: bool  # a plain prompt that became a chat only because it has a system prompt
 
 
 def read_native(job: Json, context: JobContext) -> Native:
@@ -61,11 +61,13 @@ def read_native(job: Json, context: JobContext) -> Native:
 
 
 def _take_content(fields: Json, context: JobContext) -> Any:
-    """Text, a list of prompts or of token ids, or the messages of a chat."""
+    """Removes and returns the job's text, list of prompts, token ids or chat messages."""
     messages, prompt = fields.pop("messages", None), fields.pop("prompt", None)
-    if _is_conversation(quoted := unquote(messages)):
+    quoted = unquote(messages)
+    if _is_conversation(quoted):
         return quoted
-    # worker-vllm went by the value and not by its key: a list is a chat, and text is a prompt.
+    # As in worker-vllm, the value decides and not its key: a list of objects is a chat, and text is
+    # a prompt.
     name, content = ("messages", messages) if messages else ("prompt", prompt)
     if content is None or content in ("", []):
         raise _nothing_to_run(fields, context)
@@ -78,7 +80,7 @@ def _take_content(fields: Json, context: JobContext) -> Any:
 
 
 def _check_can_be_chat(prompt: Any, templated: bool | None) -> None:
-    """Only the chat template knows how the model was shown a system prompt."""
+    """Refuses a system prompt if the chat template, which it needs, cannot be applied."""
     if templated is False:
         why, hint = '"apply_chat_template" is false', 'Set "apply_chat_template" to true'
     elif not isinstance(prompt[0], str):
@@ -92,12 +94,12 @@ def _check_can_be_chat(prompt: Any, templated: bool | None) -> None:
     )
 
 
-def _is_conversation(value: Any) -> bool:
+def _is_conversation(value: object) -> bool:
     return isinstance(value, list) and len(value) > 0 and all(type(item) is dict for item in value)
 
 
 def _translate_logprobs(fields: Json, route: str) -> None:
-    """vLLM's SamplingParams and completions take a count, where a chat takes a switch."""
+    """Converts `logprobs`, which is a count for completions and a boolean for a chat."""
     logprobs = unquote(fields.get("logprobs"))
     if route == CHAT:
         if type(logprobs) is int:

@@ -1,12 +1,18 @@
-"""Every job shape, and a plain HTTP call, to one Request."""
+"""Turns every shape of job, and every direct HTTP call, into one kind of Request."""
 
 from dataclasses import replace
 
 from vllm_worker.codes import Code
 from vllm_worker.jobs import size_limits
 from vllm_worker.jobs.json_text import read_json
-from vllm_worker.jobs.layers import ROUTE_FIELDS, as_fields, flatten_body, flatten_job, overlay
 from vllm_worker.jobs.native import read_native
+from vllm_worker.jobs.nested_fields import (
+    ROUTE_FIELDS,
+    as_fields,
+    flatten_body,
+    flatten_job,
+    overlay,
+)
 from vllm_worker.jobs.prompt_lists import check_prompt_list
 from vllm_worker.jobs.refusals import refuse, unknown_field
 from vllm_worker.jobs.request import AUDIO, CHAT, COMPLETIONS, RESPONSES, JobContext, Json, Request
@@ -19,19 +25,19 @@ _MOST_COMPARED = 100
 
 
 def as_job(job_input: object) -> Json:
-    """A copy, which the caller may change."""
+    """Returns the job's fields as a copy that the caller may change."""
     job = as_fields("input", job_input)
     if job.keys() == {"input"} and isinstance(job["input"], dict):
-        # The SDK's clients wrap their argument, and so did the caller.
+        # The input was wrapped twice: once by the caller, and once by the SDK's client.
         return as_fields("input", job["input"])
     return job
 
 
 def parse_job(job_input: object, context: JobContext, *, stream: bool | None = None) -> Request:
-    """Raises WorkerError for a job that cannot run. `job_input` is left as it was.
+    """Raises WorkerError for a job that cannot run. `job_input` is not modified.
 
-    `stream=False` asks for a whole reply whatever the input says. True makes a stream the
-    default of a native job; a route's body is an API's own, and keeps that API's default.
+    `stream=False` asks for a whole reply, whatever the input says. `stream=True` makes a native job
+    stream unless it says otherwise. A routed job keeps the default of its API.
     """
     values = size_limits.check_values(job_input)
     context.limits.check("max_job_values", values, "values")
@@ -46,7 +52,7 @@ def parse_job(job_input: object, context: JobContext, *, stream: bool | None = N
 
 
 def parse_http(method: str, path: str, query: str, body: bytes, context: JobContext) -> Request:
-    """The same limits and translations for a call that comes over HTTP."""
+    """Applies the same limits and translations to a call that comes over HTTP."""
     context.limits.check("max_job_bytes", len(body), "bytes")
     target = find_target(f"{path}?{query}", method.upper(), bool(body), context)
     is_upload = target.route in AUDIO and not body.lstrip().startswith(b"{")
@@ -116,12 +122,12 @@ def _refuse_misspelt_body(beside: Json, target: Target, context: JobContext) -> 
 def _with_body(
     target: Target, body: Json, beside: Json, context: JobContext, stream: bool | None
 ) -> Request:
-    """What was put beside the body counts as part of it, unless the body says otherwise."""
+    """Builds a routed request. Fields `beside` the body are added to it, but the body's own win."""
     route = target.route
     warnings: list[str] = []
     if route in INFERENCE_ROUTES:
         body = _prepared(body, beside, route, context, warnings)
-    else:  # the owner opened it, and it may have a "sampling_params" of its own
+    else:  # a route from ALLOWED_ROUTES, which may have its own "sampling_params"
         body = overlay(beside, body, "in the body", warnings)
     if stream is False:
         _unstream(body)
@@ -159,7 +165,10 @@ def _check_background(context: JobContext) -> None:
 
 
 def _ask_for_usage(body: Json, route: str) -> bool:
-    """Have a stream report its token counts, for the log. True if the caller had not asked."""
+    """Makes a stream report its token counts, for the log.
+
+    Returns True if the caller did not ask for them, so that they must be hidden from the caller.
+    """
     streams = route in (CHAT, COMPLETIONS) and unquote(body.get("stream")) is True
     if not streams:
         return False
@@ -173,18 +182,18 @@ def _ask_for_usage(body: Json, route: str) -> bool:
 def _request(
     target: Target, body: Json | None, context: JobContext, *, hide_usage: bool = False
 ) -> Request:
-    prompts, choices_per_prompt = size_limits.count_sequences(
-        body or {}, target.route, context.limits
-    )
-    messages = size_limits.count_messages(body or {}, context.limits)
+    fields = body or {}
+    prompts, choices_per_prompt = size_limits.count_sequences(fields, target.route, context.limits)
+    messages = size_limits.count_messages(fields, context.limits)
+    model = fields.get("model")
     return Request(
         method=target.method,
         path=target.path,
         query=target.query,
         route=target.route,
         body=b"" if body is None else size_limits.encode_body(body, context.limits),
-        model=model if isinstance(model := (body or {}).get("model"), str) else target.model,
-        has_tools=bool((body or {}).get("tools")),
+        model=model if isinstance(model, str) else target.model,
+        has_tools=bool(fields.get("tools")),
         prompts=prompts,
         choices_per_prompt=choices_per_prompt,
         messages=messages,

@@ -1,4 +1,4 @@
-"""The bytes of vLLM's reply in, the job's outputs out."""
+"""Turns the bytes of vLLM's reply into the job's outputs."""
 
 import re
 
@@ -22,12 +22,13 @@ from vllm_worker.jobs.request import (
 from vllm_worker.jobs.token_stream import MOST_HELD_BYTES, TokenStream
 from vllm_worker.jobs.whole_reply import Usage, read_usage, whole_output
 
-# Escaping at most triples UTF-8, so a batch of this size fits a chunk without being measured,
-# even beside what a native stream has held back.
+# JSON escaping at most triples the size of UTF-8. A batch of this size therefore fits in one chunk
+# without being measured, even with the bytes that a native stream has held back.
 _BATCH_BYTES = 250_000 - MOST_HELD_BYTES
 _SLICE_CHARACTERS = size_limits.MAX_CHUNK_BYTES // len(r"\ud83d\ude00") - 1
 
-# Each holds a bare quote or line break, which generated text inside a JSON string cannot.
+# Generated text cannot match these. Each has an unescaped quote or line break, which a JSON string
+# never has.
 _ABORTED = b'"finish_reason":"abort"'
 _FAILURES = (b'data: {"error"', b"event: error\n", b"event: response.failed\n", _ABORTED)
 _DONE = re.compile(re.escape(sse.DONE + sse.END))
@@ -39,9 +40,10 @@ _LAST_EVENTS = {
 
 
 class Presenter:
-    """`start`, `feed` and `end` only store; `take` works on all that came since its last call.
+    """Buffers vLLM's reply, and converts it when the consumer is ready for more.
 
-    After `end`, call `take` until it returns nothing or raises.
+    `start`, `feed` and `end` only store what they are given. `take` converts all that has arrived
+    since its last call. After `end`, call `take` until it returns nothing or raises.
     """
 
     is_paced = True
@@ -92,7 +94,10 @@ class Presenter:
         self._ended = True
 
     def take(self) -> list[Output]:
-        """Raises WorkerError for a failed reply, once all that came before was handed out."""
+        """Returns the new outputs.
+
+        For a failed reply, raises WorkerError once they are all taken.
+        """
         outputs: list[Output] = []
         if not self._closed:
             try:
@@ -105,14 +110,15 @@ class Presenter:
             if self._error or self._ended:
                 self._closed = True
                 self._buffer.clear()
-                if isinstance(self._stream, TokenStream) and (rest := self._stream.flush()):
+                rest = self._stream.flush() if isinstance(self._stream, TokenStream) else None
+                if rest:
                     outputs.append(rest)
         if self._error and not outputs:
             raise self._error
         return outputs
 
     def error_output(self, error: WorkerError) -> Output | None:
-        """What tells a stream's readers of `error`; None if no stream has begun."""
+        """Returns the output that reports `error` in the stream, or None if there is no stream."""
         return self._stream.error_output(error) if self._stream else None
 
     def _take_whole(self, outputs: list[Output]) -> None:
@@ -151,8 +157,11 @@ class Presenter:
             raise engine_errors.cut_short()
 
     def _until_failure(self, events: bytes) -> tuple[bytes, WorkerError | None]:
-        """vLLM reports a failure under status 200, and then ends the stream as if all were well."""
-        places = [place for mark in _FAILURES if (place := events.find(mark)) >= 0]
+        """Returns the events before the first failure, and that failure.
+
+        vLLM reports a failure as an event under status 200, and then ends the stream normally.
+        """
+        places = [place for place in map(events.find, _FAILURES) if place >= 0]
         if not places:
             return events, None
         sound, end, _ = events[: min(places)].rpartition(sse.END)
@@ -174,5 +183,5 @@ def _present(stream: TokenStream | EventStream, batch: bytes) -> list[Output]:
         return [output]
     if not isinstance(output, str):
         raise size_limits.result_too_large("One event of the stream", size_limits.MAX_CHUNK_BYTES)
-    # Readers join the strings, so one huge event can still arrive, in slices.
+    # Clients join the strings, so an event that is too large for one chunk can be sent in slices.
     return [output[at : at + _SLICE_CHARACTERS] for at in range(0, len(output), _SLICE_CHARACTERS)]

@@ -1,13 +1,11 @@
-"""Names the bad one in a list of prompts. vLLM would say only that the list is wrong."""
-
-from typing import Any
+"""Checks a list of prompts, and names the invalid one. vLLM would only refuse the whole list."""
 
 from vllm_worker.jobs.refusals import invalid
 
 _HINT = 'Correct it, or send the prompts as a "batch", in which each fails alone.'
 
 
-def check_prompt_list(prompts: list[Any], *, text_only: bool = False) -> None:
+def check_prompt_list(prompts: list[object], *, text_only: bool = False) -> None:
     if not text_only and (not prompts or type(prompts[0]) in (int, float)):
         if not _is_token_ids(prompts):
             raise invalid('"prompt" is a list, but not of token ids or of prompts.', "Send text.")
@@ -19,7 +17,7 @@ def check_prompt_list(prompts: list[Any], *, text_only: bool = False) -> None:
             raise invalid(f"Prompt {index}: it is not {wanted}.", _HINT)
 
 
-def _is_token_ids(value: Any) -> bool:
+def _is_token_ids(value: object) -> bool:
     if type(value) is not list:
         return False
     return set(map(type, value)) <= {int} or all(

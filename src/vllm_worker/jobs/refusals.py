@@ -1,4 +1,4 @@
-"""Wording for a job that is refused."""
+"""Helpers that build the errors with which a job is refused."""
 
 import json
 import re
@@ -21,14 +21,17 @@ def invalid(message: str, hint: str) -> WorkerError:
 
 
 def quote(text: str) -> str:
-    """A caller's text, made short and printable."""
+    """Shortens and quotes a caller's text for an error message."""
     if len(text) > _QUOTED_CHARACTERS:
         text = text[:_QUOTED_CHARACTERS] + "..."
     return json.dumps(text)
 
 
 def field_name(name: str) -> str:
-    """Warnings are logged, so a key that may be a sentence of the caller's is left out."""
+    """Quotes a field's name for a warning.
+
+    Warnings are logged, so a key that may be the caller's own text is replaced by "A field".
+    """
     return f'"{name}"' if _PLAIN_NAME.fullmatch(name) else "A field"
 
 

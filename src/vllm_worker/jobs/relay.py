@@ -1,4 +1,7 @@
-"""A reply passed on to an HTTP client: vLLM's own bytes, but a stream's failure in our words."""
+"""Passes vLLM's reply on to an HTTP client.
+
+The bytes are vLLM's own, except that a failure in a stream is reported as a WorkerError.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -40,7 +43,7 @@ class Relay(Presenter):
             raise engine_errors.cut_short()
         body = bytes(self._buffer)
         if self.has_failed and engine_errors.NO_TOOL_PARSER.encode() in body:
-            raise engine_errors.from_reply(self.status, body, self._context)  # we know the reason
+            raise engine_errors.from_reply(self.status, body, self._context)  # our error says why
         outputs.append(body)
         try:
             self._whole_usage = read_usage(

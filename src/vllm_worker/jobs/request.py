@@ -1,4 +1,4 @@
-"""The one kind of request that every job shape becomes."""
+"""Defines the Request that every job becomes, and the JobContext that parsing it needs."""
 
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
@@ -7,8 +7,8 @@ from typing import Any, Literal, Protocol
 from vllm_worker.limits import JobLimits
 
 Json = dict[str, Any]
-Output = Json | list[Any] | str | bytes  # bytes only for HTTP
-Fields = Mapping[str, Set[str]]  # of a route: name -> JSON types
+Output = Json | list[object] | str | bytes  # bytes only for HTTP
+Fields = Mapping[str, Set[str]]  # a route's fields: name -> JSON types
 Headers = Sequence[tuple[bytes, bytes]]
 
 CHAT = "/v1/chat/completions"
@@ -31,6 +31,8 @@ class RequestFacts(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class JobContext:
+    """What parsing a job must know about this worker: its model, routes, settings and limits."""
+
     served_model: str
     routes: Mapping[str, frozenset[str]]  # path template -> methods
     facts: RequestFacts
@@ -49,19 +51,22 @@ class JobContext:
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
+    """One call to vLLM's app."""
+
     method: str
     path: str
-    route: str  # the path's template: it holds nothing of the caller's, so it is safe to log
+    route: str  # the path's template, which has no caller's text and is safe to log
     query: str = ""
     body: bytes = field(default=b"", repr=False)
     model: str | None = field(default=None, repr=False)
     native: bool = False
-    adds_text: bool = False  # a plain prompt became a chat, and its sender reads "text"
+    adds_text: bool = False  # a plain prompt became a chat, but its caller expects "text"
     prompts: int = 1
     choices_per_prompt: int = 1
     values: int = 0
     messages: int = 0
-    hide_usage: bool = False  # usage was asked for by us, for the log, and not by the caller
+    hide_usage: bool = False  # the worker asked for usage, for its log, and the caller did not
     has_tools: bool = False
     warnings: tuple[str, ...] = ()
-    chats: tuple[bytes, ...] = field(default=(), repr=False)  # in place of `body`: one a prompt
+    # If set, these bodies are sent in place of `body`, one for each prompt.
+    chats: tuple[bytes, ...] = field(default=(), repr=False)

@@ -1,4 +1,4 @@
-"""Which of the app's routes a caller may reach."""
+"""Finds the route for a path, and decides whether callers may use it."""
 
 import re
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from vllm_worker.jobs.request import (
 )
 from vllm_worker.system.wording import nearest
 
-# Lists of what is open, not of what is closed: a route that a new vLLM adds starts closed.
+# These are allow-lists, so a route that a new vLLM adds is closed until it is listed.
 INFERENCE_ROUTES = frozenset(
     {CHAT, f"{CHAT}/batch", COMPLETIONS, RESPONSES, MESSAGES, f"{MESSAGES}/count_tokens"}
     | {"/v1/embeddings", "/v2/embed", "/pooling", "/classify", "/generative_scoring"}
@@ -51,7 +51,7 @@ class Target:
 
 
 def find_target(address: str, method: str | None, has_body: bool, context: JobContext) -> Target:
-    """Resolve "path?query". With no method given, the body and the route decide it."""
+    """Resolves "path?query". If `method` is None, it is chosen by the route and by `has_body`."""
     path, _, query = address.strip().partition("?")
     path = "/" + path.strip("/")
     if len(address) > _MAX_TARGET_CHARACTERS or not _QUERY.fullmatch(query):
@@ -60,8 +60,9 @@ def find_target(address: str, method: str | None, has_body: bool, context: JobCo
             f"Percent-encode the query and keep it under {_MAX_TARGET_CHARACTERS} characters.",
         )
     model = None
-    if path.startswith(models := "/v1/models/") and ONE_MODEL in context.routes:
-        # A model's name may hold anything, so it goes on as a parameter and not as a path.
+    models = "/v1/models/"
+    if path.startswith(models) and ONE_MODEL in context.routes:
+        # A model's name may have any character in it, so it is passed as a query parameter.
         model = unquote(path.removeprefix(models).encode(errors="replace"))
         path, query = f"{models}-", urlencode({"name": model})
     route = _match(path, context)

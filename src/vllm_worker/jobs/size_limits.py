@@ -1,4 +1,4 @@
-"""How large a request and a reply may be."""
+"""Enforces the limits on the size of a request, and defines those on a reply."""
 
 import json
 import math
@@ -13,7 +13,7 @@ from vllm_worker.jobs.request import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Jso
 from vllm_worker.limits import JobLimits, exceeded
 
 MAX_NESTING = 100
-# Of `stop` and its like, which the engine goes through for every token.
+# The limit on each of the _STOP_FIELDS, because the engine checks them for every token.
 MAX_STOP_BYTES = 64_000
 _STOP_FIELDS = ("stop", "stop_sequences", "stop_token_ids", "bad_words")
 _POOLED = (
@@ -32,20 +32,22 @@ _PARTS_PER_MESSAGE = 3
 # The platform takes 1 MB a chunk and 20 MB a result; leave room for the envelope.
 MAX_CHUNK_BYTES = 990_000
 MAX_RESULT_BYTES = 19_900_000
-# Stream bytes held for one job while the platform takes nothing: about 100,000 tokens.
+# How much of one job's stream is buffered while RunPod accepts nothing: about 100,000 tokens.
 MAX_BACKLOG_BYTES = 32_000_000
 
 
-# These may hold schemas or free-form data, which reach the engine's process as text.
+# These may hold schemas or free-form data. They reach the engine's process as text, so their
+# integers need no bound.
 _FREE_FORM = frozenset(
     {"messages", "input", "tools", "response_format", "structured_outputs", "text", "output_config"}
 )
 
 
 def check_values(value: object, *, bound_integers: bool = False) -> int:
-    """Refuse deep nesting and numbers JSON lacks, level by level so as not to recurse.
+    """Refuses deep nesting, NaN and Infinity, and returns the number of values.
 
-    Returns the number of values, but for those in lists of token ids.
+    A long list of token ids adds only two to the count. The walk goes level by level, so deep input
+    cannot overflow the stack.
     """
     level: list[Any] = [value]
     count = 0
@@ -98,7 +100,7 @@ def encode_body(body: Json, limits: JobLimits) -> bytes:
 
 
 def count_sequences(body: Json, route: str, limits: JobLimits) -> tuple[int, int]:
-    """The number of prompts and of choices for each, within the limits."""
+    """Checks and returns the number of prompts, and the number of choices for each."""
     lists = [body.get("prompt") or body.get("messages"), body.get("prompt_embeds")]
     if route not in (CHAT, COMPLETIONS, RESPONSES, MESSAGES):
         lists += map(body.get, _POOLED)
@@ -114,10 +116,14 @@ def count_sequences(body: Json, route: str, limits: JobLimits) -> tuple[int, int
 
 
 def count_messages(body: Json, limits: JobLimits) -> int:
-    """vLLM validates and renders each of these on the loop that all jobs share."""
-    messages: list[Any] = []
+    """Checks and returns the number of messages and tools.
+
+    It is limited because vLLM validates and renders each one on the event loop that all jobs share.
+    """
+    messages: list[object] = []
     for name in ("messages", "input", "inputs", "previous_input_messages", "tools", *_POOLED[2:]):
-        if isinstance(items := body.get(name), list):
+        items = body.get(name)
+        if isinstance(items, list):
             for item in items:
                 is_chat = type(item) is list and item and type(item[0]) is not int
                 if is_chat or type(item) is dict or name == "messages":
@@ -130,19 +136,20 @@ def count_messages(body: Json, limits: JobLimits) -> int:
         for part in message.values()
         if type(part) is list
     )
-    if parts > (most := _PARTS_PER_MESSAGE * limits.max_job_messages):
+    most = _PARTS_PER_MESSAGE * limits.max_job_messages
+    if parts > most:
         fact = f"The messages have {parts:,} parts and calls"
         raise exceeded(fact, most, f"{_PARTS_PER_MESSAGE} times MAX_JOB_MESSAGES")
     return max(len(messages), parts // _PARTS_PER_MESSAGE)
 
 
-def _whole_number(n: Any) -> int:
+def _whole_number(n: object) -> int:
     if n is None:
         return 1
     try:
         # vLLM reads "5" and 5.0 as 5, so the limit must too.
-        number = float(n)
-    except (TypeError, ValueError, OverflowError):
+        number = float(n) if isinstance(n, int | float | str) else math.nan
+    except (ValueError, OverflowError):
         number = math.nan
     if not (number >= 1 and number.is_integer()):
         raise invalid('"n" is not a whole number above 0.', "Send 1 or more.")
@@ -150,7 +157,7 @@ def _whole_number(n: Any) -> int:
 
 
 def fits_chunk(output: object) -> bool:
-    """Measured in JSON's longest spelling, with everything outside ASCII escaped."""
+    """Whether the output fits in one stream chunk, even with all non-ASCII text escaped."""
     return len(json.dumps(output)) <= MAX_CHUNK_BYTES
 
 

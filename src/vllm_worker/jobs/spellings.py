@@ -1,18 +1,18 @@
-"""The names that clients have for one thing, and each route's own name for it."""
+"""Translates other APIs' names for a field, such as `max_new_tokens`, into the route's own."""
 
 import re
 from collections.abc import Container
-from typing import Any
 
 from vllm_worker.jobs.refusals import field_name
 from vllm_worker.jobs.request import Json
 from vllm_worker.jobs.values import unquote
 
-# vLLM has fields of these names, and so have many clients, with values of their own.
+# vLLM has fields with these names, but many clients use the same names for their own data.
 LABELS = frozenset({"user", "priority", "request_id", "session_id", "metadata"})
 SYSTEM_PROMPT = "system_prompt"
 
-# The first name of each row stands for its meaning. Of two that a route has, it obeys the earlier.
+# Each row has the names of one setting, and its first name identifies it. If a route has two of
+# them, vLLM obeys the earlier.
 _SYNONYMS = (
     (
         *("max_completion_tokens", "max_tokens", "max_output_tokens"),
@@ -38,21 +38,27 @@ def snake_case(name: str) -> str:
 
 
 def meaning_of(name: str) -> str:
+    """Returns the one name that stands for all the synonyms of `name`."""
     name = snake_case(name)
     return MEANINGS.get(name, name)
 
 
-def is_given(value: Any) -> bool:
+def is_given(value: object) -> bool:
     return value is not None and value != ""
 
 
-def warn_of_conflict(name: str, loser: Any, winner: Any, which: str, warnings: list[str]) -> None:
+def warn_of_conflict(
+    name: str, loser: object, winner: object, which: str, warnings: list[str]
+) -> None:
     if len(warnings) < _MOST_WARNINGS and unquote(loser) != unquote(winner):
         warnings.append(f"{field_name(name)} is given twice; {which} is used.")
 
 
 def undo_camel_case(fields: Json, known: Container[str], warnings: list[str]) -> None:
-    """A label keeps its name: `requestId` is the caller's own, and means nothing to vLLM."""
+    """Renames fields such as `maxTokens`.
+
+    LABELS are left alone: `requestId` is the caller's own.
+    """
     for name in list(fields):
         real = snake_case(name)
         if real == name or real in LABELS or not (real in known or real in MEANINGS):
@@ -65,10 +71,10 @@ def undo_camel_case(fields: Json, known: Container[str], warnings: list[str]) ->
 
 
 def use_own_names(fields: Json, known: Container[str], warnings: list[str]) -> None:
-    """Moves each value that came under another API's name to the name among `known`."""
+    """Renames each field that has another API's name to its synonym in `known`."""
     for names in _SYNONYMS:
         own = [name for name in names if name in known]
-        foreign = [name for name in names if name not in known and _asks(fields.get(name))]
+        foreign = [name for name in names if name not in known and _has_effect(fields.get(name))]
         if not (own and foreign):
             continue
         target = next((name for name in own if is_given(fields.get(name))), own[-1])
@@ -80,19 +86,19 @@ def use_own_names(fields: Json, known: Container[str], warnings: list[str]) -> N
                 warn_of_conflict(name, value, present, f'"{target}"', warnings)
             else:
                 fields[target] = value
-    # transformers' way to ask for the likeliest token each time.
+    # In transformers, `do_sample=False` asks for greedy decoding.
     if unquote(fields.get("do_sample")) is False and not fields.get("temperature"):
         del fields["do_sample"]
         fields["temperature"] = 0
 
 
-def _asks(value: Any) -> bool:
-    """llama.cpp and Ollama send a negative number for "no limit"."""
+def _has_effect(value: object) -> bool:
+    """False for a negative number, which llama.cpp and Ollama send to mean "no limit"."""
     return is_given(value) and not (type(value) is int and value < 0)
 
 
-def _all_stops(*values: Any) -> list[Any]:
-    stops: list[Any] = []
+def _all_stops(*values: object) -> list[object]:
+    stops: list[object] = []
     for value in filter(is_given, values):
         stops += value if isinstance(value, list) else [value]
     return list(dict.fromkeys(stops)) if all(type(stop) is str for stop in stops) else stops

@@ -1,4 +1,4 @@
-"""Server-sent events, as vLLM writes them: an optional name line, and one line of data."""
+"""Splits server-sent events (SSE) as vLLM writes them: an optional name line and one data line."""
 
 from collections.abc import Iterator
 
@@ -7,14 +7,14 @@ DONE = b"data: [DONE]"
 
 
 def data_of(event: bytes) -> bytes:
-    """Empty for a comment, such as a keep-alive."""
+    """Returns an event's data. That is empty for a comment, such as a keep-alive."""
     if event.startswith(b"data: "):
         return event[len(b"data: ") :]
     return event.partition(b"\ndata: ")[2]
 
 
 def batches(events: bytes, size: int) -> Iterator[bytes]:
-    """Whole events in runs of at most `size` bytes; a longer event makes a run of its own."""
+    """Yields groups of whole events of up to `size` bytes. A longer event is yielded alone."""
     start = 0
     while len(events) - start > size:
         last = events.rfind(END, start, start + size)

@@ -1,7 +1,6 @@
-"""A system prompt that is given as a field, put where the route reads one."""
+"""Moves a system prompt that is given as a field to the place where the route reads one."""
 
 from collections.abc import Container
-from typing import Any
 
 from vllm_worker.jobs.request import Json
 from vllm_worker.jobs.spellings import SYSTEM_PROMPT, meaning_of, snake_case
@@ -12,22 +11,23 @@ _OWN_FIELDS = ("system", "instructions")  # of Anthropic's API, and of the Respo
 
 
 def take_system_prompt(fields: Json, known: Container[str] = ()) -> str:
-    """Removes it from `fields`, under each name that is not among `known`."""
+    """Removes the system prompt from `fields` and returns it. Fields in `known` are left alone."""
     texts = []
     for name, value in list(fields.items()):
         if name in known or value is None or meaning_of(name) != SYSTEM_PROMPT:
             continue
-        # A "system" that is not text may be anything of the caller's.
+        # A "system" that is not text is probably the caller's own data.
         if isinstance(value, str) or snake_case(name) == SYSTEM_PROMPT:
             texts.append(as_type(name, fields.pop(name), {"string"}))
     return "\n\n".join(filter(None, dict.fromkeys(texts)))
 
 
 def place_system_prompt(body: Json, known: Container[str], limits: JobLimits) -> None:
-    """On a route that has no place for one, the field stays as it came."""
+    """On a route that has no place for a system prompt, the field is left unchanged."""
     own = next((name for name in _OWN_FIELDS if name in known), None)
     messages = body.get("messages") if "messages" in known else None
-    if not (own or messages) or not (text := take_system_prompt(body, known)):
+    text = take_system_prompt(body, known) if own or messages else ""
+    if not text:
         return
     if own:
         body[own] = _before(body.get(own), text)
@@ -38,8 +38,11 @@ def place_system_prompt(body: Json, known: Container[str], limits: JobLimits) ->
         body["messages"] = with_system_prompt(messages, text)
 
 
-def with_system_prompt(messages: Any, text: str) -> Any:
-    """Many templates read only the first system message, so a chat's own is joined to `text`."""
+def with_system_prompt(messages: object, text: str) -> object:
+    """Returns the messages with `text` as their system prompt.
+
+    If the chat has one already, the two are joined, because many templates read only the first.
+    """
     if not (text and isinstance(messages, list)):
         return messages
     first = messages[0] if messages else None
@@ -48,7 +51,7 @@ def with_system_prompt(messages: Any, text: str) -> Any:
     return [{"role": "system", "content": text}, *messages]
 
 
-def _before(content: Any, text: str) -> Any:
+def _before(content: object, text: str) -> object:
     if not content:
         return text
     if isinstance(content, list):

@@ -1,4 +1,4 @@
-"""A native stream: OpenAI chunks in, the `tokens` shape out."""
+"""Converts OpenAI stream chunks into the `tokens` format of a native stream."""
 
 from collections import defaultdict
 from typing import Any
@@ -15,7 +15,7 @@ from vllm_worker.jobs.whole_reply import Usage
 class _Delta(msgspec.Struct, gc=False):
     content: str | None = None
     reasoning: str | None = None
-    tool_calls: list[Any] | None = None
+    tool_calls: list[object] | None = None
 
 
 class _Choice(msgspec.Struct, gc=False):
@@ -43,15 +43,19 @@ class _Chunk(msgspec.Struct, gc=False):
 
 _decode = msgspec.json.Decoder(_Chunk).decode
 
-# A chunk lists every choice, since readers find theirs by its place. So that a stream stays linear,
-# a chunk waits for about as many pieces of news as it has choices beyond these.
+# Each output lists every choice, because clients find a choice by its position. With many choices,
+# the stream's size would grow quadratically. So above this number, updates are held until there is
+# about one for each further choice.
 _FEW_CHOICES = 16
-# Of news, as vLLM spells it: past this a chunk goes at once, so that it fits the platform's limit.
+# Held updates are sent at once when they exceed this size, so that the output fits in one chunk.
 MOST_HELD_BYTES = 120_000
 
 
 def extend(choice: Json, name: str, more: Any) -> None:
-    """Append to a choice's text, list, table of lists (as logprobs are), or tool calls."""
+    """Appends `more` to a field of a choice.
+
+    The field is text, a list, a dict of lists (as logprobs are), or tool calls.
+    """
     if name == "tool_calls":
         _extend_calls(choice.setdefault(name, []), more)
     elif isinstance(more, dict):
@@ -66,7 +70,7 @@ def extend(choice: Json, name: str, more: Any) -> None:
 
 
 def _extend_calls(calls: list[Json], fragments: list[Json]) -> None:
-    """A call's first fragment has its id and name, and each has some more of its arguments."""
+    """Merges fragments of tool calls. The first has the id and name, and each adds arguments."""
     for fragment in fragments:
         call = next((c for c in reversed(calls) if c["index"] == fragment.get("index")), None)
         if call is None:
@@ -130,35 +134,39 @@ class TokenStream:
         return self._output(unfinished="error") | {"failure": error.to_dict()}
 
     def _add(self, choice: _Choice, chunk: _Chunk, merged: Json) -> bool:
-        has_news = False
+        """Adds the choice's update to `merged`. Returns whether there was one."""
+        has_update = False
         text = choice.text
-        if (delta := choice.delta) is not None:
+        delta = choice.delta
+        if delta is not None:
             text = delta.content
             if delta.reasoning:
                 extend(merged, "reasoning", delta.reasoning)
-                has_news = True
+                has_update = True
             if delta.tool_calls:
                 extend(merged, "tool_calls", delta.tool_calls)
-                has_news = True
+                has_update = True
         if text:
             merged["tokens"].append(text)
-            has_news = True
+            has_update = True
         if choice.logprobs:
             extend(merged, "logprobs", choice.logprobs)
-            has_news = True
+            has_update = True
         if choice.token_ids:
             extend(merged, "token_ids", choice.token_ids)
-            has_news = True
-        if prompt_ids := choice.prompt_token_ids or chunk.prompt_token_ids:
+            has_update = True
+        prompt_ids = choice.prompt_token_ids or chunk.prompt_token_ids
+        if prompt_ids:
             merged["prompt_token_ids"] = prompt_ids
-            has_news = True
-        if prompt_text := choice.prompt_text or chunk.prompt_text:
+            has_update = True
+        prompt_text = choice.prompt_text or chunk.prompt_text
+        if prompt_text:
             merged["prompt_text"] = prompt_text
-            has_news = True
+            has_update = True
         if choice.finish_reason:
             self._finish_reasons[choice.index] = choice.finish_reason
-            has_news = True
-        return has_news
+            has_update = True
+        return has_update
 
     def _output(self, unfinished: str | None) -> Json:
         choices = [
@@ -175,7 +183,10 @@ class TokenStream:
 
 
 def _size_of(choice: _Choice, chunk: _Chunk, event: bytes) -> int:
-    """At least a third of what the choice adds to a chunk, in JSON's longest spelling."""
+    """Estimates what the choice adds to an output.
+
+    The result is at least a third of its JSON size.
+    """
     delta = choice.delta or _Delta()
     extras = (delta.reasoning, delta.tool_calls, choice.logprobs, choice.token_ids)
     prompts = (

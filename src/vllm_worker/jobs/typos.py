@@ -1,15 +1,17 @@
-"""Tells a slip of the finger from a field of the caller's own that resembles a real one."""
+"""Distinguishes a misspelt field from a caller's own field that only resembles a real one."""
 
 from collections.abc import Iterable
 
 from vllm_worker.system.wording import nearest
 
-# Among shorter names, one letter makes another word: "speed", "top_a", "users", "mode".
+# Shorter names are not guessed at, because one letter turns them into another word: "speed",
+# "top_a", "users", "mode".
 _SHORTEST_GUESSED = 6
 _LONGEST_NAME = 40
 
 
 def typo_of(name: str, known: Iterable[str]) -> str | None:
+    """Returns the known field that `name` is a typo of, or None."""
     if len(name) > _LONGEST_NAME:
         return None
     typed = _letters(name)
@@ -18,7 +20,7 @@ def typo_of(name: str, known: Iterable[str]) -> str | None:
     for letters in (typed, *swaps):
         if letters in by_letters:
             return by_letters[letters]
-    # One with a word more, such as "temperature_last", is another field and no slip.
+    # A name with an extra word, such as "temperature_last", is another field and not a typo.
     alike = [
         letters
         for letters in by_letters

@@ -1,10 +1,10 @@
-"""Fields that a route does not have, which vLLM would drop without a word.
+"""Handles the fields that a route does not have, which vLLM would silently ignore.
 
-One that would have changed the answer fails the job, and so does a typo. The rest get a warning.
+The job fails if such a field would have changed the answer, or if it is a typo of a real field. Any
+other gets a warning.
 """
 
 from collections.abc import Container
-from typing import Any
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import WorkerError
@@ -15,15 +15,16 @@ from vllm_worker.jobs.typos import typo_of
 from vllm_worker.jobs.values import as_type, unquote
 
 _MOST_NAMED = 10
-# Comparing is slow, and a job with more strangers than this is no slip of the finger.
+# Looking for typos is slow, so only this many unknown fields are examined.
 _MOST_COMPARED = 100
 _WRAPPERS = ("sampling_params", "extra_body", "apply_chat_template")
-# They bind the output's form. Ignored, they would give text that the caller's code cannot read.
+# These constrain the output's format. If they were ignored, the caller's code could not parse the
+# text.
 _CONSTRAINTS = frozenset(
     {"schema", "logits_processors", "tools", "tool_choice", "functions", "function_call"}
 )
-# Front ends send every setting that they have, most at the value that changes nothing.
-_EMPTY: tuple[Any, ...] = (None, False, "", [], {}, "none", "auto")
+# Front ends send every setting that they have, mostly with a value that changes nothing.
+_EMPTY: tuple[object, ...] = (None, False, "", [], {}, "none", "auto")
 _NEUTRAL = {
     "n": (1,),
     "repetition_penalty": (1,),
@@ -39,10 +40,11 @@ _ADVICE = {
 
 
 def generates(known: Fields) -> bool:
+    """Whether a route with these fields generates text, as opposed to embeddings or scores."""
     return "temperature" in known
 
 
-def screen_strangers(
+def screen_unknown_fields(
     fields: Json,
     route: str,
     known: Fields,
@@ -50,17 +52,17 @@ def screen_strangers(
     warnings: list[str],
     kept: Container[str] = (),
 ) -> None:
-    """Removes them from `fields`, but for those `kept` for vLLM, which refuses some itself."""
-    strangers = [name for name, value in fields.items() if name not in known and value is not None]
+    """Removes the unknown fields, except those in `kept`, which vLLM judges itself."""
+    unknown = [name for name, value in fields.items() if name not in known and value is not None]
     if generates(known):
-        for name in strangers:
+        for name in unknown:
             if _changes_the_answer(name, fields[name], context):
                 raise _would_be_dropped(name, route, context)
-    _refuse_typos(strangers[:_MOST_COMPARED], fields, known, context)
-    for name in strangers[:_MOST_NAMED]:
+    _refuse_typos(unknown[:_MOST_COMPARED], fields, known, context)
+    for name in unknown[:_MOST_NAMED]:
         warnings.append(f"{field_name(name)} is ignored: {_why_unused(name, route, context)}.")
-    if len(strangers) > _MOST_NAMED:
-        warnings.append(f"{len(strangers) - _MOST_NAMED} more unknown fields are ignored.")
+    if len(unknown) > _MOST_NAMED:
+        warnings.append(f"{len(unknown) - _MOST_NAMED} more unknown fields are ignored.")
     for name in [name for name in fields if name not in kept]:
         if name not in known:
             del fields[name]
@@ -69,7 +71,7 @@ def screen_strangers(
             warnings.append(f'"{name}" is ignored: vLLM\'s field of that name has another type.')
 
 
-def _fits(name: str, value: Any, known: Fields) -> bool:
+def _fits(name: str, value: object, known: Fields) -> bool:
     try:
         as_type(name, value, known[name])
     except WorkerError:
@@ -77,7 +79,7 @@ def _fits(name: str, value: Any, known: Fields) -> bool:
     return True
 
 
-def _changes_the_answer(name: str, value: Any, context: JobContext) -> bool:
+def _changes_the_answer(name: str, value: object, context: JobContext) -> bool:
     meaning, facts = meaning_of(name), context.facts
     if meaning == SYSTEM_PROMPT:
         return isinstance(value, str) and value != ""
@@ -93,10 +95,11 @@ def _refuse_typos(names: list[str], fields: Json, known: Fields, context: JobCon
     real = {name for other in context.facts.request_fields.values() for name in other}
     real |= {*MEANINGS, *_WRAPPERS}
     synonyms = [name for name in MEANINGS if "_" in name] if generates(known) else []
-    # No answer changes with a label, and a "message" beside "messages" is the caller's own.
+    # A label cannot change the answer, and a "message" beside "messages" is the caller's own field.
     meant = {*known, *synonyms, *_WRAPPERS} - LABELS - (fields.keys() & {"prompt", "messages"})
     for name in names:
-        if name not in real and (match := typo_of(name, meant)):
+        match = None if name in real else typo_of(name, meant)
+        if match:
             raise unknown_field(name, [match])
 
 

@@ -1,6 +1,4 @@
-"""A reply that is not streamed, as the job's one output."""
-
-from typing import Any
+"""Converts a reply that is not streamed into the job's single output."""
 
 import msgspec
 
@@ -45,12 +43,13 @@ def _add_native_keys(reply: Json, request: Request) -> None:
         choice["tokens"] = [text or ""]
         if request.adds_text:
             choice["text"] = text or ""
-    if usage := read_usage(reply):
+    usage = read_usage(reply)
+    if usage:
         reply["usage"]["input"], reply["usage"]["output"] = usage
 
 
-def read_usage(reply: Any) -> Usage | None:
-    """Token counts, in OpenAI's spelling or that of the Responses and Anthropic APIs."""
+def read_usage(reply: object) -> Usage | None:
+    """Returns the input and output token counts of an OpenAI, Responses or Anthropic reply."""
     usage = reply.get("usage") if isinstance(reply, dict) else None
     if not isinstance(usage, dict):
         return None

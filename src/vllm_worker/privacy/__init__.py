@@ -1,1 +1,4 @@
-"""What may be shown to whom. Each rule names what is known to be safe, and withholds the rest."""
+"""Decides what the log and the callers may see.
+
+Most rules here are allow-lists: they name what is known to be safe, and hide the rest.
+"""

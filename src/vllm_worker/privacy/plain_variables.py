@@ -1,4 +1,7 @@
-"""The variables whose values are known to be no secret. Any other may be one, whatever its name."""
+"""Lists the variables whose values are known not to be secret.
+
+Any other variable is treated as a secret, whatever its name.
+"""
 
 import functools
 import json
@@ -41,22 +44,26 @@ _TOP_FOLDER = re.compile(r"/[\w.-]+(?=/|$)")
 
 
 def is_plain(name: str, value: str) -> bool:
-    """`name` is a variable's or a flag's. A URL in a plain value may still carry a credential."""
+    """Whether the value of this variable or flag may be shown.
+
+    A URL in such a value may still hold a credential, which `secrets.shown` masks.
+    """
     name = name.lstrip("-").replace("-", "_").upper()
-    typed_flags, vllms_variables = _of_vllm()
+    typed_flags, vllms_variables = _vllm_names()
     if name in _NAMES or name in typed_flags or _LIMIT.fullmatch(name):
         return True
     if _NUMBER.fullmatch(value) and (name.startswith("MAX_") or name in vllms_variables):
         return True
-    # A key in base64 may begin with a slash too, but not with a folder of this machine.
+    # A base64 key may start with a slash too, so a value counts as a path only if its first folder
+    # exists.
     top = _TOP_FOLDER.match(value)
     is_path = bool(top and os.path.isdir(top[0]))
     return is_path or bool(_SWITCH.fullmatch(value) or _HOST.fullmatch(value))
 
 
 @functools.cache
-def _of_vllm() -> tuple[frozenset[str], frozenset[str]]:
-    """The flags that take a switch, a number or one of some words; and vLLM's own variables."""
+def _vllm_names() -> tuple[frozenset[str], frozenset[str]]:
+    """Returns vLLM's flags that take a boolean, a number or a choice, and vLLM's own variables."""
     facts = json.loads((Path(__file__).parents[1] / "vllm_facts/image_facts.json").read_bytes())
     typed = [f for f in facts["flags"] if f["choices"] or f["kind"] in ("bool", "int", "float")]
     return frozenset(flag["name"].upper() for flag in typed), frozenset(facts["variables"])

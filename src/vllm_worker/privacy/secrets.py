@@ -1,4 +1,4 @@
-"""Masks the owner's secrets, in any text that leaves the process."""
+"""Masks the owner's secrets in text that is logged, printed or sent to a caller."""
 
 import functools
 import json
@@ -13,7 +13,7 @@ from vllm_worker.system import environment
 MASK = "***"
 _ARGUMENTS = "VLLM_EXTRA_ARGS"
 _PADDING = " \t\r\n'\""
-# Masking anything shorter wherever it stands would garble ordinary words.
+# Shorter secrets are not searched for, because masking them would also garble ordinary words.
 _SHORTEST = 8
 _SHORTEST_IN_A_PATH = 16
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")
@@ -23,7 +23,10 @@ _JSON_VALUE = re.compile(r'"((?:[^"\\]|\\.)*)"(\s*:)?')
 
 
 def mask_secrets(text: str, *, keeps_queries: bool = False) -> str:
-    """`keeps_queries` is for text whose links are the reader's own, or are meant for the reader."""
+    """Replaces the environment's secret values, and the login and query of any URL, with ***.
+
+    Set `keeps_queries` if the URLs in the text came from its reader or are meant for its reader.
+    """
     for secret in _secrets_among(tuple(environment.read().items())):
         text = text.replace(secret, MASK)
     text = _URL_LOGIN.sub(MASK, text)
@@ -31,7 +34,7 @@ def mask_secrets(text: str, *, keeps_queries: bool = False) -> str:
 
 
 def shown(name: str, value: str) -> str:
-    """A variable's or a flag's value, as far as it may be printed."""
+    """Returns the value of a variable or flag as it may be printed, which may be just ***."""
     if name == _ARGUMENTS:
         words = _arguments(value)
         return " ".join(shown(option, word) if option else word for option, word in words)
@@ -44,7 +47,8 @@ def shown(name: str, value: str) -> str:
 def _secrets_among(variables: tuple[tuple[str, str], ...]) -> list[str]:
     given = [(name, value.strip(_PADDING)) for name, value in variables if name != _ARGUMENTS]
     given += [pair for pair in _arguments(dict(variables).get(_ARGUMENTS, "")) if pair[0]]
-    # A script's own MODEL_ID=org/name must not hide the model's name.
+    # A value that a plain variable also has is no secret. Otherwise a user's own MODEL_ID=org/name
+    # would hide the model's name.
     plain = {value for name, value in given if is_plain(name, value)}
     found: set[str] = set()
     for _, value in given:
@@ -65,7 +69,10 @@ def _credentials_in(value: str) -> Iterator[str]:
 
 
 def _parts_of(value: str) -> Iterator[str]:
-    """Libraries quote a webhook's path without its host, and one key out of a JSON object."""
+    """Yields the parts of a secret that a library may quote on their own.
+
+    Those are the segments of a URL's path, such as a webhook's token, and the values in JSON.
+    """
     for path in _URL_PATH.findall(value):
         yield from (segment for segment in path.split("/") if len(segment) >= _SHORTEST_IN_A_PATH)
     if value.startswith(("{", "[")):
@@ -79,7 +86,7 @@ def _spellings_of(secret: str) -> set[str]:
 
 
 def _arguments(text: str) -> Iterator[tuple[str, str]]:
-    """Each word, after the option whose value it is. An option itself comes after ""."""
+    """Splits VLLM_EXTRA_ARGS into pairs of (option, value). An option itself is ("", option)."""
     try:
         words = shlex.split(text)
     except ValueError:

@@ -1,6 +1,7 @@
-"""Describes an exception for the log, without the text that a job may have put into it.
+"""Describes an exception for the log without any text that came from a job.
 
-The words that are known to be safe are those that stand in the source of the code that raised it.
+An exception's message may quote a prompt. Only the words that also appear as string literals in the
+traceback's code are kept, because those cannot have come from a job.
 """
 
 import dis
@@ -21,13 +22,13 @@ WITHHELD = "<...>"
 _LONGEST = 2000
 _MOST_CAUSES = 5
 _PLACEHOLDER = re.compile(r"%[-#0 +.\d]*[a-z]|\{[^{}]*\}")
-# Drivers and allocators word these, and see no text.
-_OF_THE_MACHINE = re.compile(
+# These messages come from GPU drivers and memory allocators, which never see a job's text.
+_DRIVER_MESSAGE = re.compile(
     r"CUDA (\w+ )?error|CUDA out of memory|NCCL error|Triton Error|\[enforce"
 )
-_ON_TENSORS = re.compile(r"/(torch|triton|vllm/(model_executor|v1/(attention|sample|worker)))/")
+_TENSOR_CODE = re.compile(r"/(torch|triton|vllm/(model_executor|v1/(attention|sample|worker)))/")
 # When Python itself raises these, they hold only names from the code.
-_OF_THE_CODE = (AttributeError, NameError, ImportError, IndexError, ZeroDivisionError)
+_PROGRAMMING_ERRORS = (AttributeError, NameError, ImportError, IndexError, ZeroDivisionError)
 
 
 def is_local_run() -> bool:
@@ -39,6 +40,7 @@ def may_log_jobs() -> bool:
 
 
 def safe_traceback(error: BaseException) -> str:
+    """Formats the exception and its causes. Their messages pass through `safe_text`."""
     if may_log_jobs():
         return "".join(traceback.format_exception(error)).rstrip()
     chain: list[str] = []
@@ -52,23 +54,23 @@ def safe_traceback(error: BaseException) -> str:
 
 
 def safe_text(error: BaseException) -> str:
+    """Returns the exception's message, with <...> for each part that could come from a job."""
     text = str(error)[:_LONGEST]
     if isinstance(error, OSError) and isinstance(error.errno, int) and error.errno > 0:
         return os.strerror(error.errno)
     codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
-    is_in_kernel = bool(codes and _ON_TENSORS.search(codes[-1].co_filename))
+    is_in_kernel = bool(codes and _TENSOR_CODE.search(codes[-1].co_filename))
     is_runtime = isinstance(error, RuntimeError)
-    if is_runtime and _OF_THE_MACHINE.match(text):
+    if is_runtime and _DRIVER_MESSAGE.match(text):
         return text
-    if (isinstance(error, _OF_THE_CODE) or (is_runtime and is_in_kernel)) and not is_from_a_raise(
-        error
-    ):
+    names_only_code = isinstance(error, _PROGRAMMING_ERRORS) or (is_runtime and is_in_kernel)
+    if names_only_code and not is_from_a_raise(error):
         return text
     return words_from(codes, text)
 
 
 def is_from_a_raise(error: BaseException) -> bool:
-    """Whether a `raise` statement began it, and not an operation that failed."""
+    """Whether the exception came from a `raise` statement, and not from a failed operation."""
     last: TracebackType | None = error.__traceback__
     while last and last.tb_next:
         last = last.tb_next
@@ -76,7 +78,7 @@ def is_from_a_raise(error: BaseException) -> bool:
 
 
 def words_from(codes: Iterable[CodeType], text: str) -> str:
-    """Keeps the stretches of `text` that are literals of the code."""
+    """Keeps the parts of `text` that are string literals in `codes`, and hides the rest."""
     text = text[:_LONGEST]
     is_kept = [False] * len(text)
     for piece in {piece for code in set(codes) for piece in _literals(code) if piece in text}:

@@ -1,4 +1,4 @@
-"""From the environment to one frozen, validated `Settings`."""
+"""Reads the environment into one frozen, validated `Settings`. Start reading at load.py."""
 
 from vllm_worker.settings.argv import to_argv
 from vllm_worker.settings.load import (

@@ -1,13 +1,12 @@
-"""Typed flags, back to the words that vLLM's parser takes."""
+"""Turns typed flag values back into command-line arguments for vLLM's parser."""
 
 import json
 from collections.abc import Mapping
-from typing import Any
 
 from vllm_worker.vllm_facts.facts import Facts
 
 
-def to_argv(flags: Mapping[str, Any], facts: Facts) -> list[str]:
+def to_argv(flags: Mapping[str, object], facts: Facts) -> list[str]:
     """A value of None leaves its flag out."""
     argv: list[str] = []
     for name, value in flags.items():
@@ -18,7 +17,7 @@ def to_argv(flags: Mapping[str, Any], facts: Facts) -> list[str]:
         if flag.kind == "bool":
             argv += [option] if value else flag.negations[:1]
         elif flag.words == "one":
-            # Joined, so that a value that starts with a dash is still a value.
+            # With "=", a value that starts with a dash is not mistaken for an option.
             argv.append(f"{option}={_word(value)}")
         else:
             words = [_word(item) for item in (value if isinstance(value, list) else [value])]

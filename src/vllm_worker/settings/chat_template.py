@@ -1,4 +1,4 @@
-"""A custom chat template is checked at start, not by the first chat."""
+"""Compiles a custom chat template at start, so that a fault does not wait for the first chat."""
 
 import os
 from collections.abc import Collection
@@ -8,7 +8,11 @@ from vllm_worker.settings.values import BadValue
 
 
 def load_chat_template(value: str, built_in: Collection[str]) -> str:
-    """The template's text, given that or a file. vLLM reads files as plain UTF-8 only."""
+    """Returns the template's text. `value` is that text, a file's path, or a built-in's name.
+
+    A built-in's name is returned unchanged. A file is read here because vLLM reads only plain
+    UTF-8.
+    """
     if not any(mark in value for mark in "{}\n"):
         if not os.path.exists(os.path.expanduser(value)):
             if value in built_in:

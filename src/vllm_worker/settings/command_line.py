@@ -1,11 +1,11 @@
-"""The two sources that spell flags as vLLM does: a YAML file, and `VLLM_EXTRA_ARGS`."""
+"""Reads the two sources that use vLLM's own option names: a YAML file and VLLM_EXTRA_ARGS."""
 
 import contextlib
 import re
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vllm_worker.settings.draft import Draft
 from vllm_worker.settings.legacy import IGNORED, TRANSLATED
@@ -14,6 +14,9 @@ from vllm_worker.settings.values import BadValue, parse_json
 from vllm_worker.system.text import decode_text
 from vllm_worker.system.wording import did_you_mean
 from vllm_worker.vllm_facts.facts import Flag
+
+if TYPE_CHECKING:
+    import yaml
 
 _OPTION = re.compile(r"--?[A-Za-z]")
 _LARGEST_FILE = 1 << 20
@@ -42,7 +45,7 @@ def apply_config_file(draft: Draft, path: str) -> None:
 
 
 def split_extra_args(draft: Draft, text: str) -> list[Option]:
-    """Group shell words into options and their values. No shell ever sees them."""
+    """Splits the text as a shell would, into options and their values. No shell is run."""
     try:
         words = shlex.split(re.sub(r"\\\r?\n", " ", text))
     except ValueError as error:
@@ -88,7 +91,7 @@ def apply_extra_args(draft: Draft, options: list[Option]) -> None:
             _apply(draft, option, words[0], source)
 
 
-def _parse_yaml(text: str) -> dict[str, Any]:
+def _parse_yaml(text: str) -> dict[str, object]:
     import yaml
 
     try:
@@ -100,7 +103,7 @@ def _parse_yaml(text: str) -> dict[str, Any]:
         return dict(_pairs(root, yaml.SafeLoader("")))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        # Both look like ordinary spaces in an editor, and YAML's own words do not name them.
+        # Both look like ordinary spaces in an editor, and PyYAML's message does not name them.
         suspects = {"\t": "tabs", "\xa0": "no-break spaces"}
         advice = "".join(
             f"; replace its {name} with spaces" for c, name in suspects.items() if c in text
@@ -112,20 +115,21 @@ def _parse_yaml(text: str) -> dict[str, Any]:
         raise BadValue(f"is not valid YAML: {str(error).splitlines()[0]}") from error
 
 
-def _pairs(root: Any, loader: Any) -> Iterator[tuple[str, Any]]:
+def _pairs(root: "yaml.MappingNode", loader: "yaml.SafeLoader") -> Iterator[tuple[str, object]]:
     keys = [str(key.value).lower().replace("_", "-") for key, _ in root.value]
     for key in keys:
         if keys.count(key) > 1:
             raise BadValue(f"sets {key} twice")
     loader.flatten_mapping(root)
     for key, value in root.value:
-        # Scalars stay as typed: YAML would turn the revision 1.10 into 1.1, and 0123 into 83.
+        # Scalars are kept as text, because YAML would turn the revision 1.10 into 1.1, and 0123
+        # into 83.
         as_typed = isinstance(value.value, str) and value.tag.rpartition(":")[2] in _SCALAR_TAGS
         yield str(key.value), value.value if as_typed else loader.construct_document(value)
 
 
 def _find(draft: Draft, option: str) -> tuple[Flag | None, bool]:
-    """The flag that an option spells, and whether that spelling turns it off."""
+    """Returns the flag for an option, and whether the option is its negation, such as --no-x."""
     option = option.replace("_", "-")
     for flag in draft.facts.flags.values():
         if option in flag.options + flag.negations:
@@ -167,8 +171,11 @@ def _unknown(draft: Draft, option: str, source: str) -> None:
         draft.faults.append(f"{source} is not an option of vLLM {version}{suggestion}.")
 
 
-def _with_key(current: object, path: str, value: object) -> dict[str, Any]:
-    """vLLM's dotted form: `--flag.a.b 1` sets one key, and `--flag.a+ x,y` adds to a list."""
+def _with_key(current: object, path: str, value: object) -> dict[str, object]:
+    """Applies vLLM's dotted form.
+
+    `--flag.a.b 1` sets one key, and `--flag.a+ x,y` extends a list.
+    """
     merged = dict(current) if isinstance(current, dict) else {}
     key, _, rest = path.partition(".")
     if rest:

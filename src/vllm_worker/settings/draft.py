@@ -1,4 +1,4 @@
-"""Settings while they are gathered: values, where each came from, and what is wrong."""
+"""Holds the settings while they are being read: values, their sources, faults and warnings."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -14,7 +14,8 @@ from vllm_worker.vllm_facts.facts import Facts, Flag
 from vllm_worker.vllm_facts.flag_names import FlagName
 
 _LONGEST_SHOWN = 200
-# vLLM reads "any string" here, but without a plugin it refuses all but its own, and late.
+# vLLM's parser accepts any name for these. Without a plugin, an unknown name fails only late in the
+# start.
 _PLUGIN_FLAGS = {
     FlagName.TOOL_CALL_PARSER: FlagName.TOOL_PARSER_PLUGIN,
     FlagName.REASONING_PARSER: FlagName.REASONING_PARSER_PLUGIN,
@@ -32,13 +33,14 @@ class Draft:
 
     @contextmanager
     def checking(self, source: str, value: object) -> Iterator[None]:
-        """Record a bad value and go on, so that one start reports every fault."""
+        """Records a BadValue and continues, so that one start reports every fault."""
         try:
             yield
         except BadValue as error:
             self.faults.append(describe_fault(source, value, error))
 
     def read(self, shape: Flag, value: object, source: str) -> Any:
+        """Converts `value` to the type of `shape`. Returns None if it is unset or invalid."""
         with self.checking(source, value):
             if shape.name == FlagName.LORA_MODULES:
                 return parse_lora_modules(value)
@@ -46,7 +48,7 @@ class Draft:
         return None
 
     def give(self, name: str, value: object, source: str) -> None:
-        """Take a flag as the user gave it, over any earlier value."""
+        """Converts a user's value for a flag, and stores it in place of any earlier value."""
         typed = self.read(self.facts.flags[name], value, source)
         if name in _PLUGIN_FLAGS:
             typed = _PARSER_WORDS.get(clean(str(value)).lower(), typed) if value else typed
@@ -54,16 +56,18 @@ class Draft:
             self.put(name, typed, source)
 
     def give_opposite(self, name: str, value: object, source: str) -> None:
+        """Like `give`, for a name that negates the flag, such as DISABLE_X for ENABLE_X."""
         typed = self.read(self.facts.flags[name], value, source)
         if typed is not None:
             self.put(name, not typed, source)
 
-    def put(self, name: str, value: Any, source: str) -> None:
+    def put(self, name: str, value: object, source: str) -> None:
+        """Stores a value that is already converted."""
         self.flags[name] = value
         self.sources[name] = source
 
-    def add_key(self, name: str, key: str, value: Any, source: str) -> None:
-        """Add to a JSON flag, whose own keys win."""
+    def add_key(self, name: str, key: str, value: object, source: str) -> None:
+        """Adds a key to a flag whose value is a JSON object, unless the object has that key."""
         current = self.flags.get(name, {})
         if key not in current:
             sources = filter(None, (self.sources.get(name), source))
@@ -72,6 +76,7 @@ class Draft:
             self.warnings.append(f"{source} is ignored, because {name.upper()} sets {key}.")
 
     def refine(self, name: str, refine: Callable[[Any], Any]) -> None:
+        """If the flag is set, replaces its value with `refine(value)`."""
         if name in self.flags:
             with self.checking(self.sources[name], self.flags[name]):
                 self.flags[name] = refine(self.flags[name])
@@ -85,7 +90,7 @@ class Draft:
 
 def describe_fault(source: str, value: object, error: BadValue) -> str:
     name, _, place = source.partition(" ")
-    # Only words are quoted back: JSON and URLs may hold credentials.
+    # Only simple values are quoted in the message, because JSON and URLs may hold credentials.
     is_word = isinstance(value, str | int | float) and not any(c in str(value) for c in "{@?")
     if not is_word or not is_plain(name, str(value)):
         return f"{source} {error}."

@@ -1,4 +1,4 @@
-"""A Hub page's address, pasted where its id was meant."""
+"""Accepts the URL of a Hub page where a repo's id is expected."""
 
 import os
 import re
@@ -15,7 +15,8 @@ _PAGE = re.compile(
     r"|/(?P<view>tree|blob|resolve|commits?)/(?P<revision>refs/pr/\d+|[^/]+)(?P<rest>/.+)?"
     r"|(?P<talk>/discussions(?:/\d+)?))?"
 )
-# A Hub id as other tools have it typed: LiteLLM's prefix, Windows' slash, a revision at its end.
+# A Hub id as other tools write it: with LiteLLM's prefix, with a backslash, or with a revision at
+# its end.
 _AS_ELSEWHERE = re.compile(
     r"(?:hosted_vllm/)?(?P<org>\w[\w.-]*)[/\\](?P<name>\w[\w.-]*)"
     r"(?:@(?P<at>[\w./-]+)|:(?P<commit>main|[0-9a-f]{40}))?"
@@ -23,9 +24,9 @@ _AS_ELSEWHERE = re.compile(
 
 
 def split_hub_url(reference: str) -> tuple[str, str | None]:
-    """The repo id, and the revision if the URL names one other than main.
+    """Returns the repo's id, and the revision if the URL names one other than main.
 
-    A folder in the repo follows the id. What names no Hub repo comes back as it is.
+    A subfolder of the repo is appended to the id. Any other reference is returned unchanged.
     """
     url = _HUB_URL.match(reference)
     if not url:

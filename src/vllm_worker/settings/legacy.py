@@ -1,4 +1,4 @@
-"""Variables of older worker-vllm releases, which templates and the console still send."""
+"""Translates the variables of older worker-vllm releases, which RunPod's templates still set."""
 
 from collections.abc import Mapping
 
@@ -17,7 +17,8 @@ _SPECULATIVE_KEYS = {
     "NGRAM_PROMPT_LOOKUP_MIN": "prompt_lookup_min",
     "NGRAM_PROMPT_LOOKUP_MAX": "prompt_lookup_max",
 }
-# vLLM's own shorthands, folded in so that the store finds every draft model in one place.
+# vLLM's own shorthands. They are moved into SPECULATIVE_CONFIG, so that the store has one place to
+# look for a draft model.
 _SHORTHANDS = {
     FlagName.SPEC_METHOD: "method",
     FlagName.SPEC_MODEL: "model",
@@ -50,7 +51,8 @@ TRANSLATED = {
     "TASK": "RUNNER and CONVERT",
 }
 
-# Advice -> old variables without effect. Those that the installed vLLM still has work as flags.
+# Advice -> old variables that have no effect. Any that the installed vLLM still has is read as a
+# normal flag.
 IGNORED_GROUPS = {
     "Streams need no tuning: the first token is sent at once, the rest as fast as it can be.": (
         "DEFAULT_BATCH_SIZE DEFAULT_MIN_BATCH_SIZE MIN_BATCH_SIZE "
@@ -86,7 +88,7 @@ IGNORED = {name: advice for advice, names in IGNORED_GROUPS.items() for name in 
 
 
 def apply_renamed(draft: Draft, given: Mapping[str, str]) -> None:
-    """Runs before the current names are read, so that those win."""
+    """Call this before the current names are read, so that those take precedence."""
     for name, flag in _RENAMED.items():
         if name in given and flag in draft.facts.flags:
             draft.give(flag, given[name], name)
@@ -96,18 +98,18 @@ def apply_renamed(draft: Draft, given: Mapping[str, str]) -> None:
     for flag, value in _TASKS.get(task, {}).items():
         draft.give(flag, value, "TASK")
     if task not in (*_TASKS, "auto"):
-        # Too common a name to stop a worker for.
+        # Other programs use this name too, so an unknown value must not stop the worker.
         draft.warnings.append(f"TASK is ignored: it is not one of {', '.join(_TASKS)}.")
 
 
 def apply_speculation(draft: Draft, given: Mapping[str, str]) -> None:
-    """Fold single variables into SPECULATIVE_CONFIG."""
+    """Moves the single variables for speculative decoding into SPECULATIVE_CONFIG."""
     shapes = {"method": draft.facts.flags[FlagName.SPEC_METHOD], "model": TEXT}
-    old = {
-        name: value
+    values = {
+        name: draft.read(shapes.get(key, COUNT), given.get(name), name)
         for name, key in _SPECULATIVE_KEYS.items()
-        if (value := draft.read(shapes.get(key, COUNT), given.get(name), name)) is not None
     }
+    old = {name: value for name, value in values.items() if value is not None}
     if old and FlagName.SPECULATIVE_CONFIG in draft.flags:
         winner = draft.sources[FlagName.SPECULATIVE_CONFIG]
         draft.warnings.append(f"Ignored: {', '.join(old)}. {winner} is set.")
@@ -124,7 +126,8 @@ def apply_speculation(draft: Draft, given: Mapping[str, str]) -> None:
 
 def apply_rope(draft: Draft, given: Mapping[str, str]) -> None:
     for name, shape in _ROPE.items():
-        if value := draft.read(shape, given.get(name), name):
+        value = draft.read(shape, given.get(name), name)
+        if value:
             draft.add_key(FlagName.HF_OVERRIDES, shape.name, value, name)
 
 
@@ -136,10 +139,8 @@ def warn_of_ignored(draft: Draft, given: Mapping[str, str]) -> None:
 
 
 def _infer_method(draft: Draft) -> None:
-    config, names = (
-        draft.flags.pop(FlagName.SPECULATIVE_CONFIG),
-        draft.sources.pop(FlagName.SPECULATIVE_CONFIG),
-    )
+    config = draft.flags.pop(FlagName.SPECULATIVE_CONFIG)
+    names = draft.sources.pop(FlagName.SPECULATIVE_CONFIG)
     if config.get("model", "").lower() in ("[ngram]", "ngram"):
         del config["model"]
         config.setdefault("method", "ngram")

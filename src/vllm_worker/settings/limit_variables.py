@@ -1,4 +1,4 @@
-"""The variables that change a job's limits."""
+"""Reads the variables that change the limits on a job. Each is a field of JobLimits."""
 
 import dataclasses
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Gather the sources in order of precedence, then check the whole."""
+"""Reads each source of settings in order of precedence, and then checks the result."""
 
 import contextlib
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from vllm_worker.settings.draft import Draft
 from vllm_worker.settings.hub_url import split_hub_url
 from vllm_worker.settings.limit_variables import LIMIT_VARIABLES, read_limits
 from vllm_worker.settings.model import OWN_VARIABLES, Settings
-from vllm_worker.settings.own import ALSO_FLAGS, read_own, repo_on_main, token
+from vllm_worker.settings.own_variables import ALSO_FLAGS, read_own, repo_on_main, token
 from vllm_worker.settings.parsers import settle_parsers
 from vllm_worker.settings.paths import follow_pod_paths
 from vllm_worker.settings.values import TEXT, BadValue
@@ -86,13 +86,17 @@ def _is_on_platform(environ: Mapping[str, str]) -> bool:
 
 
 def flags_despite_faults(environ: Mapping[str, str], facts: Facts) -> Mapping[str, Any]:
-    """The flags that could be read. A node must know its rank even if it cannot start."""
+    """Returns the flags that are valid. A node needs its rank even if it cannot start."""
     draft = Draft(facts)
     _gather(draft, environ)
     return draft.flags
 
 
 def _gather(draft: Draft, environ: Mapping[str, str]) -> tuple[dict[str, Any], list[str]]:
+    """Reads all sources into `draft`, each overriding those before it.
+
+    Returns the worker's own settings, and the faults that matter only to `vllm-worker http`.
+    """
     present = {n: value for n, value in environ.items() if not is_service_link(n, value)}
     given = usable_variables(environ)
     extra_args, path = (
@@ -115,15 +119,19 @@ def _gather(draft: Draft, environ: Mapping[str, str]) -> tuple[dict[str, Any], l
 
 
 def _local_disk(chosen: Path, draft: Draft) -> dict[str, Path]:
-    with contextlib.suppress(FileNotFoundError):
-        if not looks_writable(chosen) and looks_writable(spare := temporary_cache_dir()):
+    """Falls back to a temporary folder if LOCAL_CACHE_DIR cannot be written."""
+    if looks_writable(chosen):
+        return {"local_cache_dir": chosen}
+    with contextlib.suppress(FileNotFoundError):  # there is no temporary folder either
+        spare = temporary_cache_dir()
+        if looks_writable(spare):
             draft.warnings.append(f"LOCAL_CACHE_DIR ({chosen}) cannot be written; using {spare}.")
             return {"local_cache_dir": spare, "read_only_cache_dir": chosen}
     return {"local_cache_dir": chosen}
 
 
 def check_listener(settings: Settings) -> None:
-    """Raise for a bad HOST, PORT, PORT_HEALTH or API_KEY, which only a listener minds."""
+    """Raises for a bad HOST, PORT, PORT_HEALTH or API_KEY. Only `vllm-worker http` calls it."""
     if settings.listener_faults:
         raise _invalid(list(settings.listener_faults))
 
@@ -146,7 +154,8 @@ def _apply_variables(draft: Draft, present: Mapping[str, str]) -> None:
         faults = len(draft.faults)
         draft.give(name, present[variable], variable)
         if variable == "LOG_LEVEL" and len(draft.faults) > faults:
-            # Many programs read this name, each with levels of its own.
+            # Many programs read LOG_LEVEL, each with its own levels, so a bad value is only a
+            # warning.
             draft.warnings.append(f"{draft.faults.pop()} It is ignored.")
     for alias, name in names.ALIASES.items():
         earlier, source = draft.flags.get(name), draft.sources.get(name)
@@ -177,6 +186,7 @@ def _warn_of_unread(draft: Draft, given: Mapping[str, str]) -> None:
 
 
 def _settle_model(draft: Draft, on_platform: bool) -> None:
+    """Applies the default model, turns Hub URLs into ids, and sets the served name."""
     if FlagName.MODEL not in draft.flags:
         if on_platform:
             hints = [w for w in draft.warnings if w.endswith("Did you mean MODEL_NAME?")]
@@ -217,7 +227,7 @@ def _check_flags(draft: Draft) -> None:
             f"{sources[FlagName.NODE_RANK]} must be below NNODES; ranks start at 0."
         )
     if FlagName.LORA_MODULES in flags and not flags.get(FlagName.ENABLE_LORA):
-        if FlagName.ENABLE_LORA in flags:  # the console's default
+        if FlagName.ENABLE_LORA in flags:  # RunPod's console sends false by default
             draft.warnings.append(f"{sources[FlagName.LORA_MODULES]} is set, so LoRA is turned on.")
         draft.put(FlagName.ENABLE_LORA, True, sources[FlagName.LORA_MODULES])
     for adapter in flags.get(FlagName.LORA_MODULES, ()):
@@ -226,10 +236,11 @@ def _check_flags(draft: Draft) -> None:
             draft.faults.append(f"{sources[FlagName.LORA_MODULES]} {fault}.")
 
 
-def _speculation(config: dict[str, Any], draft: Draft) -> dict[str, Any]:
+def _speculation(config: dict[str, object], draft: Draft) -> dict[str, object]:
     config = dict(config)
-    if isinstance(config.get("model"), str):
-        config["model"] = repo_on_main(config["model"], "revision in SPECULATIVE_CONFIG")
+    model = config.get("model")
+    if isinstance(model, str):
+        config["model"] = repo_on_main(model, "revision in SPECULATIVE_CONFIG")
     if "method" in config:
         source = f"method in {draft.sources[FlagName.SPECULATIVE_CONFIG]}"
         config["method"] = draft.read(

@@ -1,8 +1,7 @@
-"""The effective settings, as the log shows them."""
+"""Logs the effective settings and where each came from, with secrets masked."""
 
 import json
 import logging
-from typing import Any
 
 from pydantic import SecretStr
 
@@ -39,15 +38,15 @@ def log_settings(settings: Settings) -> None:
         logger.warning("%s", warning)
 
 
-def _shown(name: str, value: Any) -> str:
-    if name == "CHAT_TEMPLATE" and "{" in value:
+def _shown(name: str, value: object) -> str:
+    if name == "CHAT_TEMPLATE" and isinstance(value, str) and "{" in value:
         return f"<a template of {len(value)} characters>"  # it may hold a system prompt
     masked = _masked(name, value)
-    is_word = isinstance(masked, str) and masked.isprintable()
-    return shorten(mask_secrets(masked if is_word else json.dumps(masked)), _LONGEST_VALUE)
+    text = masked if isinstance(masked, str) and masked.isprintable() else json.dumps(masked)
+    return shorten(mask_secrets(text), _LONGEST_VALUE)
 
 
-def _masked(name: str, value: Any) -> Any:
+def _masked(name: str, value: object) -> object:
     if isinstance(value, SecretStr):
         return MASK
     if isinstance(value, dict):

@@ -1,8 +1,7 @@
-"""`LORA_MODULES` in each form that vLLM or worker-vllm has taken."""
+"""Parses LORA_MODULES, in every form that vLLM or worker-vllm has accepted."""
 
 import json
 import re
-from typing import Any
 
 from vllm_worker.settings.hub_url import split_hub_url
 from vllm_worker.settings.values import BadValue, parse_json
@@ -14,7 +13,7 @@ _QUOTED = r"""(?:'[^']*'|"[^"]*")"""
 _FORMS = 'name=path, {"name": ..., "path": ...}, or a list of either'
 
 
-def parse_lora_modules(value: object) -> list[dict[str, Any]] | None:
+def parse_lora_modules(value: object) -> list[dict[str, object]] | None:
     adapters = [_adapter(entry) for entry in _entries(value)]
     names = [adapter["name"] for adapter in adapters]
     for name in names:
@@ -23,7 +22,7 @@ def parse_lora_modules(value: object) -> list[dict[str, Any]] | None:
     return adapters or None
 
 
-def _entries(value: object) -> list[dict[str, Any]]:
+def _entries(value: object) -> list[dict[str, object]]:
     if is_blank(value) or value == "auto":
         return []
     if isinstance(value, list):
@@ -46,7 +45,7 @@ def _entries(value: object) -> list[dict[str, Any]]:
     return [dict(zip(("name", "path"), clean(pair).split("=", 1), strict=True)) for pair in pairs]
 
 
-def _json_values(text: str) -> Any:
+def _json_values(text: str) -> object:
     try:
         return parse_json(text)
     except BadValue as error:
@@ -58,18 +57,22 @@ def _json_values(text: str) -> Any:
             raise error from None
 
 
-def _adapter(entry: dict[str, Any]) -> dict[str, Any]:
+def _adapter(entry: dict[str, object]) -> dict[str, object]:
     for key in entry:
         if key not in _KEYS:
             raise BadValue(f"has the unknown key {key}{did_you_mean(str(key), _KEYS)}")
     adapter = {key: value for key, value in entry.items() if not is_blank(value)}
-    for key in ("name", "path"):
-        if not isinstance(adapter.get(key), str):
-            raise BadValue(f"has an adapter without a {key}; it must be {_FORMS}")
-        adapter[key] = clean(adapter[key])
-    if "://" in adapter["name"] and "?" in adapter["name"]:  # a signed URL, split at its first =
+    name, path = _required_text(adapter, "name"), _required_text(adapter, "path")
+    if "://" in name and "?" in name:  # a signed URL with no name, split at its first =
         raise BadValue(f"has an adapter without a name; it must be {_FORMS}")
-    adapter["path"], revision = split_hub_url(adapter["path"])
+    path, revision = split_hub_url(path)
     if revision:
         raise BadValue(f"asks for revision {revision} of an adapter; only main can be loaded")
-    return adapter
+    return adapter | {"name": name, "path": path}
+
+
+def _required_text(adapter: dict[str, object], key: str) -> str:
+    value = adapter.get(key)
+    if not isinstance(value, str):
+        raise BadValue(f"has an adapter without a {key}; it must be {_FORMS}")
+    return clean(value)

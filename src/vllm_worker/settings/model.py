@@ -1,4 +1,4 @@
-"""The settings, and the variables that the worker's own come from."""
+"""Defines `Settings`, and the environment variable behind each of the worker's own settings."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,14 +20,14 @@ _PORT = Flag("port", "int", minimum=1, maximum=65535)
 
 @dataclass(frozen=True)
 class Variable:
-    """Where a field comes from. docs/configuration.md is generated from these."""
+    """The variable that sets a field. docs/configuration.md is generated from these."""
 
     names: str  # separated by spaces; the first one that is set wins
     shape: Flag
     meaning: str
-    default: str = ""  # in words, where the field's default does not tell
-    listener: bool = False  # read by `vllm-worker http` alone
-    platforms: bool = False  # RunPod's own, so a value that we cannot read stops nothing
+    default: str = ""  # the default in words, if the field's own default does not explain it
+    listener: bool = False  # only `vllm-worker http` reads it
+    platforms: bool = False  # RunPod defines it, so a bad value is only a warning
 
 
 class Settings(BaseModel):
@@ -38,34 +38,53 @@ class Settings(BaseModel):
         Variable(
             "MODEL_NAME",
             TEXT,
-            "A Hub id or URL, a folder, or an `s3://` or `tos://` address.",
+            "The model to serve: a Hugging Face Hub id such as `Qwen/Qwen3-8B`, a Hub URL, a "
+            "folder, or an `s3://` or `tos://` address.",
             default="required on RunPod; a small model elsewhere",
         ),
     ]
     hf_token: Annotated[
         SecretStr | None,
-        Variable("HF_TOKEN HUGGING_FACE_HUB_TOKEN", TEXT, "For gated and private models."),
+        Variable(
+            "HF_TOKEN HUGGING_FACE_HUB_TOKEN", TEXT, "A Hub token, for gated and private models."
+        ),
     ] = None
     base_path: Annotated[
         Path,
-        Variable("BASE_PATH", TEXT, "The network volume. Used if it exists, never created."),
+        Variable(
+            "BASE_PATH",
+            TEXT,
+            "Where the network volume is mounted. The worker uses this folder if it exists, and "
+            "never creates it.",
+        ),
     ] = Path("/runpod-volume")
     local_cache_dir: Annotated[
         Path,
         Variable(
             "LOCAL_CACHE_DIR",
             TEXT,
-            "Local disk: for links and caches, and for downloads that the volume cannot take.",
+            "A folder on local disk for the worker's caches. Models are downloaded here if the "
+            "volume is missing, full or read-only.",
             default="`~/.cache/vllm-worker`; the image sets its own",
         ),
     ] = Field(default_factory=lambda: default_local_cache_dir({}))
     model_origin: Annotated[
         str | None,
-        Variable("MODEL_ORIGIN", TEXT, "The repo or bucket that completes a model folder."),
+        Variable(
+            "MODEL_ORIGIN",
+            TEXT,
+            "If `MODEL_NAME` is a folder that lacks files, the Hub repo or bucket to fetch them "
+            "from.",
+        ),
     ] = None
     model_refresh: Annotated[
         bool,
-        Variable("MODEL_REFRESH", _SWITCH, "At start, follow a cached branch that has moved."),
+        Variable(
+            "MODEL_REFRESH",
+            _SWITCH,
+            "At each start, check the source for a newer version of the model, and fetch it. By "
+            "default, a complete cached copy is used without a check.",
+        ),
     ] = False
 
     lora_sources: Annotated[
@@ -73,8 +92,8 @@ class Settings(BaseModel):
         Variable(
             "LORA_SOURCES",
             _LIST,
-            "Folders, Hub patterns such as `acme/*`, and bucket prefixes in which a job's `model` "
-            "is [looked up](adapters.md).",
+            "Where to find a [LoRA adapter](adapters.md) that a job names as its `model`: folders, "
+            "Hub patterns such as `acme/*`, or bucket prefixes.",
         ),
     ] = ()
     lora_base_model: Annotated[
@@ -82,7 +101,7 @@ class Settings(BaseModel):
         Variable(
             "LORA_BASE_MODEL",
             TEXT,
-            "The model under an adapter that `MODEL_NAME` names.",
+            "If `MODEL_NAME` is a LoRA adapter, the base model to serve it on.",
             default="the one in the adapter's config",
         ),
     ] = None
@@ -92,19 +111,20 @@ class Settings(BaseModel):
         Variable(
             "HANDLER_FILE",
             TEXT,
-            "The Python file with [your handler](handlers.md), for the `vllm-worker` commands.",
+            "The Python file with [your handler](handlers.md). The `vllm-worker` commands load it.",
             default="`handler.py` of the image or the checkout",
         ),
     ] = None
     max_concurrency: Annotated[
-        int, Variable("MAX_CONCURRENCY", COUNT, "Jobs that one worker runs at once.")
+        int, Variable("MAX_CONCURRENCY", COUNT, "How many jobs one worker runs at once.")
     ] = 30
     native_stream_format: Annotated[
         Literal["tokens", "sse"],
         Variable(
             "NATIVE_STREAM_FORMAT",
             Flag("format", "str", choices=("tokens", "sse")),
-            "What a streamed `prompt` or `messages` job yields.",
+            "The format of a streamed `prompt` or `messages` job: JSON objects with `tokens`, or "
+            "OpenAI's server-sent events (SSE).",
         ),
     ] = "tokens"
     raw_openai_output: Annotated[
@@ -112,12 +132,18 @@ class Settings(BaseModel):
         Variable(
             "RAW_OPENAI_OUTPUT",
             _SWITCH,
-            "OpenAI routes stream SSE text, as OpenAI clients need. If false, parsed events.",
+            "If true, OpenAI routes stream SSE text, which OpenAI's clients need. If false, they "
+            "stream each event as a JSON object.",
         ),
     ] = True
     allowed_routes: Annotated[
         tuple[str, ...],
-        Variable("ALLOWED_ROUTES", _LIST, "More vLLM routes that jobs may call; `*` matches."),
+        Variable(
+            "ALLOWED_ROUTES",
+            _LIST,
+            "Routes of vLLM that jobs may call in addition to the inference and read-only routes. "
+            "`*` is a wildcard, as in `/v1/load_*`.",
+        ),
     ] = ()
     allow_private_media_urls: Annotated[
         bool,
@@ -132,32 +158,36 @@ class Settings(BaseModel):
         Variable(
             "ALLOW_TRANSFER_PARAMS",
             _SWITCH,
-            "Accept `kv_transfer_params` and `ec_transfer_params`, if only your own router calls.",
+            "Accept `kv_transfer_params` and `ec_transfer_params` in requests. They can reach "
+            "other requests' caches, so set this only if your own router is the only caller.",
         ),
     ] = False
 
     startup_timeout: Annotated[
-        float, Variable("VLLM_STARTUP_TIMEOUT", _SECONDS, "Seconds that start-up may take.")
+        float,
+        Variable("VLLM_STARTUP_TIMEOUT", _SECONDS, "The time limit for start-up, in seconds."),
     ] = 1800
     init_timeout: Annotated[
         float,
         Variable(
             "RUNPOD_INIT_TIMEOUT",
             _SECONDS,
-            "Seconds of start-up after which RunPod marks a worker unhealthy. RunPod reads it from "
-            "the endpoint; the worker only warns when a download will pass it.",
+            "RunPod marks a worker unhealthy if it has not started after this many seconds. RunPod "
+            "enforces this limit. The worker only warns if a download is likely to exceed it.",
             platforms=True,
         ),
     ] = 420
     request_timeout: Annotated[
-        float | None, Variable("REQUEST_TIMEOUT", _SECONDS, "Seconds that one job may take.")
+        float | None,
+        Variable("REQUEST_TIMEOUT", _SECONDS, "The time limit for one job, in seconds."),
     ] = None
     engine_hang_timeout: Annotated[
         float,
         Variable(
             "ENGINE_HANG_TIMEOUT",
             _SECONDS,
-            "Seconds without progress on running requests before the engine counts as hung.",
+            "The engine counts as hung if its running requests make no progress for this many "
+            "seconds.",
         ),
     ] = 300
     startup_fault_idle_timeout: Annotated[
@@ -165,19 +195,25 @@ class Settings(BaseModel):
         Variable(
             "STARTUP_FAULT_IDLE_TIMEOUT",
             _SECONDS,
-            "Seconds without a job after which a worker that cannot start exits.",
+            "A worker that cannot start answers jobs with the error. It exits after this many "
+            "seconds without a job.",
         ),
     ] = 60
     startup_cache: Annotated[
         bool,
-        Variable("STARTUP_CACHE", _SWITCH, "Keep vLLM's start-up caches for later workers."),
+        Variable(
+            "STARTUP_CACHE",
+            _SWITCH,
+            "Save vLLM's compile caches, so that later workers [start faster](startup.md).",
+        ),
     ] = True
     startup_cache_home: Annotated[
         str | None,
         Variable(
             "STARTUP_CACHE_HOME",
             TEXT,
-            "A folder, or an `s3://` or `tos://` prefix, that holds them besides the volume.",
+            "Another place for the compile caches, in addition to the volume: a folder, or an "
+            "`s3://` or `tos://` prefix.",
         ),
     ] = None
 
@@ -186,7 +222,7 @@ class Settings(BaseModel):
         Variable(
             "HOST",
             TEXT,
-            "The IP address to listen on. Kubernetes needs this or `API_KEY` to be set.",
+            "The IP address to listen on. On Kubernetes, you must set either this or `API_KEY`.",
             default="`0.0.0.0` on RunPod and Kubernetes, else `127.0.0.1`",
             listener=True,
         ),
@@ -198,17 +234,20 @@ class Settings(BaseModel):
     ] = None
     health_check_path: Annotated[
         str,
-        Variable("HEALTH_CHECK_PATH", TEXT, "A path that answers as `/ping` does.", listener=True),
+        Variable("HEALTH_CHECK_PATH", TEXT, "Another path for the health check.", listener=True),
     ] = "/ping"
     api_key: Annotated[
         SecretStr | None,
-        Variable("API_KEY VLLM_API_KEY", TEXT, "The bearer token to require.", listener=True),
+        Variable(
+            "API_KEY VLLM_API_KEY", TEXT, "The bearer token that callers must send.", listener=True
+        ),
     ] = None
 
     limits: JobLimits = JobLimits()
     # The vLLM flags that the user set, by snake_case name, as JSON values.
     flags: Mapping[str, Any] = Field(default_factory=dict)
-    # For requests with tools alone: a parser's name, "auto" or "off". None leaves all to the flags.
+    # The parser for requests that have tools: a name, "auto" or "off". With None, vLLM's flags
+    # decide.
     tool_parser: str | None = "auto"
     chooses_reasoning_parser: bool = False
     on_platform: bool = False
@@ -221,7 +260,7 @@ class Settings(BaseModel):
     # Field or flag name -> where its value came from.
     sources: Mapping[str, str] = Field(default_factory=dict)
     warnings: tuple[str, ...] = ()
-    # Held back, so that a stray PORT cannot stop a worker that listens on nothing.
+    # These are raised only by `check_listener`, so that a stray PORT cannot stop a queue worker.
     listener_faults: tuple[str, ...] = ()
 
 

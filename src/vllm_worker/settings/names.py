@@ -1,4 +1,4 @@
-"""Which variables stand for which of vLLM's flags, and which only look as if they did."""
+"""Maps environment variables to vLLM's flags, and detects misspelt variables."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -8,7 +8,7 @@ from vllm_worker.system.wording import nearest
 from vllm_worker.vllm_facts.facts import Facts
 from vllm_worker.vllm_facts.flag_names import FlagName
 
-# worker-vllm's names. Each wins over the flag's own.
+# worker-vllm's names for flags. If both are set, the alias wins over the flag's own name.
 ALIASES = {
     "MODEL_REVISION": FlagName.REVISION,
     "TOKENIZER_NAME": FlagName.TOKENIZER,
@@ -18,7 +18,8 @@ ALIASES = {
 }
 CONFIG_FILE = "VLLM_CONFIG_FILE"
 EXTRA_ARGS = "VLLM_EXTRA_ARGS"
-# Cluster launchers set these on single machines too.
+# These are read only if NNODES is above 1, because cluster launchers also set them on single
+# machines.
 MULTI_NODE_FLAGS = (FlagName.NODE_RANK, FlagName.MASTER_ADDR, FlagName.MASTER_PORT)
 
 _LISTENER_FLAG = re.compile(
@@ -43,12 +44,12 @@ _MISTAKEN = {
 
 
 def is_listener_flag(name: str) -> bool:
-    """Whether the flag sets up the socket of `vllm serve`, which is never opened."""
+    """Whether the flag configures the socket of `vllm serve`, which the worker never opens."""
     return bool(_LISTENER_FLAG.fullmatch(name))
 
 
 def flag_variables(facts: Facts) -> dict[str, str]:
-    """Variable -> flag, for every long spelling of every flag that a variable may set."""
+    """Returns {variable: flag}, with one variable for each long option of a settable flag."""
     return {
         _variable(option): name
         for name, flag in facts.flags.items()
@@ -60,7 +61,10 @@ def flag_variables(facts: Facts) -> dict[str, str]:
 
 
 def opposite_variables(facts: Facts) -> dict[str, str]:
-    """From 0.35 on, vLLM has a DISABLE_X for each ENABLE_X, and the reverse."""
+    """Returns {variable: flag} for the variables that negate a flag.
+
+    From 0.35 on, vLLM has a DISABLE_X for each ENABLE_X, and the reverse.
+    """
     return {
         _variable(option): name
         for name, flag in facts.flags.items()
@@ -78,7 +82,7 @@ def _variable(option: str) -> str:
 def near_misses(
     given: Iterable[str], settable: set[str], known: set[str]
 ) -> Iterator[tuple[str, str]]:
-    """Pairs of a variable that nothing reads and the one that was probably meant."""
+    """Yields each variable that nothing reads, with the one that was probably meant."""
     letters = {name: set(name) for name in sorted(settable)}
     for name in given:
         if name in settable or name in known or name.startswith(_OTHER_TOOLS):

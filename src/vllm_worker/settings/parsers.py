@@ -1,13 +1,14 @@
-"""Which of the tool and reasoning parsers the worker chooses, and which the flags name."""
-
-from typing import Any
+"""Decides whether the worker chooses the tool and reasoning parsers, or the flags name them."""
 
 from vllm_worker.settings.draft import Draft
 from vllm_worker.vllm_facts.flag_names import FlagName
 
 
-def settle_parsers(draft: Draft) -> dict[str, Any]:
-    """The fields of Settings. Takes from the flags the words that vLLM does not know."""
+def settle_parsers(draft: Draft) -> dict[str, object]:
+    """Returns the parser fields of Settings.
+
+    The values "auto" and "off" are the worker's own, so they are removed from vLLM's flags.
+    """
     flags = draft.flags
     tools = flags.get(FlagName.TOOL_CALL_PARSER)
     reasoning = flags.get(FlagName.REASONING_PARSER)

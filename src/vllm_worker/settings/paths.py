@@ -1,4 +1,4 @@
-"""Paths as people copy them from a pod, and the places that adapters may come from."""
+"""Translates paths that were copied from a RunPod pod, and checks the entries of LORA_SOURCES."""
 
 import os
 import re
@@ -14,7 +14,10 @@ _HUB_PATTERN = re.compile(r"[\w.*?-]+(/[\w.*?-]+)+", re.ASCII)
 
 
 def on_this_mount(path: str, base_path: Path) -> str:
-    """A pod has the volume at /workspace, and an endpoint at BASE_PATH."""
+    """Moves a path from /workspace to `base_path`, if it exists only there.
+
+    RunPod mounts the same volume at /workspace in a pod, and at BASE_PATH in a serverless worker.
+    """
     moved = base_path / path.removeprefix(_POD_MOUNT).lstrip("/")
     is_moved = path.startswith(_POD_MOUNT) and not os.path.exists(path) and os.path.exists(moved)
     return str(moved) if is_moved else path
@@ -22,7 +25,8 @@ def on_this_mount(path: str, base_path: Path) -> str:
 
 def follow_pod_paths(draft: Draft, own: dict[str, Any], base_path: Path) -> None:
     def follow(path: str) -> str:
-        if (found := on_this_mount(path, base_path)) != path:
+        found = on_this_mount(path, base_path)
+        if found != path:
             draft.warnings.append(f"{path} is a pod's path. Here it is {found}, which is used.")
         return found
 
@@ -42,7 +46,8 @@ def lora_source(text: str) -> str:
         return os.path.abspath(os.path.expanduser(text))
     if re.fullmatch(r"(s3|tos)://\w[^*?]*", text):
         return text.rstrip("/")
-    if _HUB_PATTERN.fullmatch(pattern := re.sub(r"^(hf://|https://huggingface\.co/)", "", text)):
+    pattern = re.sub(r"^(hf://|https://huggingface\.co/)", "", text)
+    if _HUB_PATTERN.fullmatch(pattern):
         return pattern
     raise BadValue(
         "must list absolute folders, Hub patterns such as acme/*, or s3:// or tos:// prefixes"

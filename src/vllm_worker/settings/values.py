@@ -1,4 +1,4 @@
-"""One value as a person or a web form gave it, to the typed value that it means."""
+"""Converts one value, as a person or a web form gave it, to the type that its flag takes."""
 
 import ast
 import contextlib
@@ -26,11 +26,11 @@ COUNT = Flag("count", "int", minimum=1)
 
 
 class BadValue(ValueError):
-    """The message continues the sentence "NAME=value ..."."""
+    """An invalid value. The message continues a sentence that starts with "NAME=value"."""
 
 
 def convert(flag: Flag, value: object) -> Any:
-    """Type a variable's text or a YAML value. None means "not set"."""
+    """Converts a variable's text or a YAML value. Returns None if the value means "not set"."""
     if isinstance(value, str):
         value = clean(value)
         if "\0" in value:
@@ -45,7 +45,7 @@ def convert(flag: Flag, value: object) -> Any:
 
 
 def accepted(flag: Flag) -> str:
-    """What a flag takes, in words."""
+    """Describes in words what a flag accepts, for error messages and the manual."""
     if flag.kind == "bool":
         return "true or false"
     if flag.kind == "json" or (flag.kind == "json_or_str" and not isinstance(flag.default, str)):
@@ -96,7 +96,7 @@ def _means_unset(flag: Flag, value: object) -> bool:
     return word in BLANK_WORDS and word not in flag.choices
 
 
-def _scalar(flag: Flag, value: object) -> Any:
+def _scalar(flag: Flag, value: object) -> object:
     if isinstance(value, list | dict):
         raise _refusal(flag)
     text = str(value)
@@ -124,7 +124,8 @@ def _choice(flag: Flag, text: str) -> str:
 def _number(flag: Flag, text: str) -> int | float | None:
     number: int | float
     try:
-        if flag.kind == "int" and (size := _SIZE.fullmatch(text)):
+        size = _SIZE.fullmatch(text)
+        if size and flag.kind == "int":
             number = _expand(size)
         else:
             number = int(text) if text.lstrip("+-").isdecimal() else float(text)
@@ -164,7 +165,7 @@ def _expand(size: re.Match[str]) -> int:
     return int(Fraction(size[1]) * base ** ("kmgt".index(size[2].lower()) + 1))
 
 
-def _items(flag: Flag, value: object) -> list[Any]:
+def _items(flag: Flag, value: object) -> list[object]:
     if not isinstance(value, str):
         return value if isinstance(value, list) else [value]
     if value.startswith("[") and value.endswith("]"):
@@ -176,14 +177,14 @@ def _items(flag: Flag, value: object) -> list[Any]:
     return [clean(item) for item in re.split(separator, value) if clean(item)]
 
 
-def _list(flag: Flag, value: object) -> list[Any]:
+def _list(flag: Flag, value: object) -> list[object]:
     items = [_scalar(flag, item) for item in _items(flag, value) if item not in (None, "")]
     if any(str(item).startswith("-") for item in items):
         raise BadValue("has an item that starts with '-', which vLLM would take for a flag")
     return items
 
 
-def _json(flag: Flag, value: object) -> Any:
+def _json(flag: Flag, value: object) -> object:
     if isinstance(flag.default, list):
         return _items(flag, value) or None
     if isinstance(value, str):

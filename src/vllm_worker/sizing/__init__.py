@@ -1,4 +1,4 @@
-"""What a model needs of the GPUs, from its config and the sizes of its files. No I/O."""
+"""Estimates the GPU memory that a model needs, from its config and its files' sizes."""
 
 from vllm_worker.sizing.bounds import check_bounds
 from vllm_worker.sizing.fit import check_fit

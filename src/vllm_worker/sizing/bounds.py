@@ -1,11 +1,11 @@
-"""Refuses flags that a model's config is sure to rule out. Doubt is left to vLLM."""
+"""Refuses a MAX_MODEL_LEN or TENSOR_PARALLEL_SIZE that the model's config clearly rules out.
 
-from collections.abc import Mapping
-from typing import Any
+Where the config is not clear, vLLM decides later.
+"""
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
-from vllm_worker.sizing.config import Config, count, section, text_model
+from vllm_worker.sizing.config import Config, Flags, count, section, text_model
 from vllm_worker.sizing.overrides import with_overrides
 from vllm_worker.vllm_facts.flag_names import FlagName
 
@@ -17,7 +17,10 @@ _NOT_STRETCHED = ("llama3", "su", "longrope", "default")
 
 
 def longest_context(config: Config) -> int:
-    """No less than vLLM allows. 0 if the config does not say."""
+    """Returns the longest context that the config allows, or 0 if it does not say.
+
+    The result may be above vLLM's own limit, but is never below it.
+    """
     text = text_model(config)
     length = max(count(text, key) for key in _LENGTH_KEYS)
     if not length:
@@ -31,7 +34,7 @@ def longest_context(config: Config) -> int:
     return length
 
 
-def check_bounds(config: Config, flags: Mapping[str, Any], *, may_be_longer: bool) -> None:
+def check_bounds(config: Config, flags: Flags, *, may_be_longer: bool) -> None:
     if "auto_map" in config:
         return
     config = with_overrides(config, flags)
@@ -44,7 +47,8 @@ def check_bounds(config: Config, flags: Mapping[str, Any], *, may_be_longer: boo
             Blame.DEPLOYMENT,
         )
     heads = count(text_model(config), "num_attention_heads", "n_head")
-    if heads % (size := flags.get(FlagName.TENSOR_PARALLEL_SIZE, 1)):
+    size = flags.get(FlagName.TENSOR_PARALLEL_SIZE, 1)
+    if heads % size:
         sizes = ", ".join(str(each) for each in range(1, 17) if heads % each == 0)
         raise WorkerError(
             Code.INVALID_SETTINGS,

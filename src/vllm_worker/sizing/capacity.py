@@ -1,4 +1,4 @@
-"""What is left of a GPU for the KV cache, and so the context and the jobs that fit.
+"""Estimates the GPU memory left for the KV cache, and from that the context and jobs that fit.
 
 The overheads are fitted to the measurements of llm-d's capacity planner; see docs/performance.md.
 """
@@ -27,6 +27,8 @@ class Capacity:
     batch_tokens: int
 
     def longest_context(self, most: int) -> int:
+        """Returns the longest context, up to `most` tokens, that fits in the cache."""
+
         def needs(tokens: int) -> int:
             return self.cache.bytes_for(tokens, in_flight=2 * self.batch_tokens)
 
@@ -34,7 +36,7 @@ class Capacity:
         return most if fits == most else fits - fits % _BLOCK_TOKENS
 
     def jobs_of(self, tokens: int) -> int | None:
-        """None if the model keeps no cache."""
+        """Returns how many sequences of this length fit at once. None if the model has no cache."""
         each = self.cache.bytes_for(tokens)
         return max(0, self.cache_bytes // each) if each else None
 
@@ -53,13 +55,17 @@ def capacity(
     if "vision_config" in config and not flags.get(FlagName.LANGUAGE_MODEL_ONLY):
         taken += _ENCODER_BYTES
     left = gpu_bytes * flags[FlagName.GPU_MEMORY_UTILIZATION] - taken
-    if fixed := flags.get(FlagName.KV_CACHE_MEMORY_BYTES):
+    fixed = flags.get(FlagName.KV_CACHE_MEMORY_BYTES)
+    if fixed:
         left = fixed if taken + fixed <= gpu_bytes else -1
     return Capacity(kv_cache(config, flags, tensor_parallel), int(left) * stages, batch_tokens)
 
 
 def activation_bytes(config: Config, flags: Flags, batch_tokens: int) -> float:
-    """The larger of sampling and a forward pass, and the experts' workspace, which stays."""
+    """Estimates peak activation memory: the larger of sampling and a forward pass.
+
+    The workspace of a mixture of experts is added to that, because it stays allocated.
+    """
     text, number = with_defaults(text_model(config)), bytes_a_number(flags)
     width = count(text, "hidden_size", "n_embd", "d_model")
     logits = flags[FlagName.MAX_NUM_SEQS] * count(text, "vocab_size")

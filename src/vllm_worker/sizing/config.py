@@ -1,4 +1,4 @@
-"""Reads a model's config.json, whose keys differ between families."""
+"""Reads values from a model's config.json, whose keys differ between model families."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,10 +10,12 @@ _TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
 
 
 def section(config: Config, *names: str) -> Config:
+    """Returns the first of the named values that is a JSON object, or {}."""
     return next((config[name] for name in names if isinstance(config.get(name), Mapping)), {})
 
 
 def text_model(config: Config) -> Config:
+    """Returns the language model's part of the config, which may be the whole config."""
     return section(section(config, "thinker_config") or config, *_TEXT_SECTIONS) or config
 
 
@@ -29,7 +31,10 @@ def stored_dtype(config: Config) -> str | None:
 
 
 def count(config: Config, *keys: str) -> int:
-    """0 if unknown, which every size divides."""
+    """Returns the first of the named values that is an integer.
+
+    Returns 0 if there is none. Every size divides 0, so an unknown count rules nothing out.
+    """
     return next((config[key] for key in keys if isinstance(config.get(key), int)), 0)
 
 

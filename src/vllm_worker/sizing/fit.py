@@ -1,9 +1,12 @@
-"""Refuses weights that cannot fit the GPUs, before they are fetched. Doubt favours the model."""
+"""Refuses a model whose weights cannot fit in the GPUs, before they are downloaded.
+
+The estimate is low on purpose, so that a model that would fit is not refused. A model that is only
+slightly too large therefore passes, and fails later with `out_of_memory`.
+"""
 
 import json
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
@@ -18,9 +21,10 @@ from vllm_worker.sizing.weights import (
 )
 from vllm_worker.vllm_facts.flag_names import FlagName
 
-# vLLM skips some of what a checkpoint holds: a tied output layer, layers that predict ahead.
+# vLLM does not load all of a checkpoint. It skips a tied output layer, and the layers for
+# multi-token prediction.
 _LOADED_SHARE = 0.9
-# And more, where it leaves out a model's encoders or its speech synthesis.
+# It loads even less if it leaves out a model's encoders or its speech synthesis.
 _LOADED_SHARE_OF_TEXT_PART = 0.65
 # These tables stay in the host's memory, and their share of the weights is not known here.
 _HOST_TABLES = ("engram_layer_ids", "ple_layer_ids")
@@ -30,12 +34,16 @@ _RESHAPING_OVERRIDE = re.compile(r"layers|experts|quant|architectures|dtype")
 def check_fit(
     weights: Weights, config: Config, flags: Flags, gpu_bytes: Sequence[int], usable_share: float
 ) -> None:
-    """`gpu_bytes` has each of this node's GPUs, and `usable_share` is what vLLM may take."""
+    """Raises WorkerError if the weights cannot fit.
+
+    `gpu_bytes` has the memory of each GPU on this node. `usable_share` is the share that vLLM may
+    use.
+    """
     if not gpu_bytes or not _is_predictable(config, flags):
         return
     used = _gpus_used(config, flags, len(gpu_bytes))
     if used > len(gpu_bytes) * flags.get(FlagName.NNODES, 1):
-        return  # Ray's other machines, whose GPUs are not known here
+        return  # Ray will use other machines too, whose GPUs are not known here
     total = used * max(gpu_bytes)
     offloaded = used * flags.get(FlagName.CPU_OFFLOAD_GB, 0) * 2**30
     room = (total * usable_share + offloaded) / _share_on_gpus(config, flags)
@@ -44,7 +52,8 @@ def check_fit(
         return weights.size * growth(config, flags, float32_share)
 
     needed = loaded(declared_share(config))
-    # Trainers leave 32-bit weights beside a config that says 16, so a close case is looked into.
+    # Trainers often save 32-bit weights with a config that says 16 bits. If that would decide the
+    # case, the files' headers are read.
     if loaded(1) <= room < loaded(0):
         needed = loaded_bytes(weights, config, flags)
     if needed <= room:
@@ -72,26 +81,26 @@ def _is_predictable(config: Config, flags: Flags) -> bool:
 
 
 def _gpus_used(config: Config, flags: Flags, gpus_on_node: int) -> int:
-    used = tensor_parallel_size(flags, gpus_on_node, config) * flags.get(
-        FlagName.PIPELINE_PARALLEL_SIZE, 1
-    )
-    if expert_count(config):  # replicas share out the experts, which are nearly all the weights
-        used *= flags.get(FlagName.DATA_PARALLEL_SIZE, 1) * flags.get(
-            FlagName.PREFILL_CONTEXT_PARALLEL_SIZE, 1
-        )
+    used = tensor_parallel_size(flags, gpus_on_node, config)
+    used *= flags.get(FlagName.PIPELINE_PARALLEL_SIZE, 1)
+    if expert_count(config):
+        # Replicas split the experts among them, and the experts are nearly all of the weights.
+        used *= flags.get(FlagName.DATA_PARALLEL_SIZE, 1)
+        used *= flags.get(FlagName.PREFILL_CONTEXT_PARALLEL_SIZE, 1)
     return int(used)
 
 
 def _share_on_gpus(config: Config, flags: Flags) -> float:
     partial = flags.get(FlagName.LANGUAGE_MODEL_ONLY) or 0 in _media_limits(flags)
     share = _LOADED_SHARE_OF_TEXT_PART if partial or "talker_config" in config else _LOADED_SHARE
-    if group := flags.get(FlagName.OFFLOAD_GROUP_SIZE):
-        # With every layer offloaded, some are still on their way in.
+    group = flags.get(FlagName.OFFLOAD_GROUP_SIZE)
+    if group:
+        # Even if every layer is offloaded, those that are being prefetched are on the GPU.
         share *= max(0.01, 1 - flags.get(FlagName.OFFLOAD_NUM_IN_GROUP, 1) / group)
     return share
 
 
-def _media_limits(flags: Flags) -> list[Any]:
+def _media_limits(flags: Flags) -> list[object]:
     limits = (flags.get(FlagName.LIMIT_MM_PER_PROMPT) or {}).values()
     return [limit.get("count") if isinstance(limit, dict) else limit for limit in limits]
 

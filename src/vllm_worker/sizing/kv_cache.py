@@ -1,7 +1,6 @@
-"""What each layer of a model keeps for a sequence, as vLLM lays it out."""
+"""Computes the size of a model's KV cache and recurrent state, as vLLM lays them out."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from vllm_worker.sizing.config import Config, Flags, count, quantization, section, text_model
 from vllm_worker.sizing.layer_kinds import FULL, NONE, SLIDING, STATE, layer_kinds, with_defaults
@@ -11,8 +10,8 @@ from vllm_worker.vllm_facts.flag_names import FlagName
 _HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads")
 _WIDTH = ("hidden_size", "n_embd", "d_model", "dim")
 _ENCODERS = ("bert", "roberta", "mpnet", "electra", "clip", "siglip")
-# These compress or share their caches in ways that the sums below do not know.
-_STRANGE = (
+# Models with these keys compress or share their caches in ways that this module does not cover.
+_UNUSUAL_KEYS = (
     *("compress_ratios", "index_topk", "cross_attention_layers", "block_configs"),
     *("is_encoder_decoder", "hybrid_layer_pattern", "attn_type_list", "linear_attn_config"),
 )
@@ -20,20 +19,23 @@ _STRANGE = (
 
 @dataclass(frozen=True)
 class KvCache:
-    """On one GPU."""
+    """The cache's sizes on one GPU."""
 
     bytes_a_token: int = 0  # of the layers that see the whole context
     windowed_bytes_a_token: int = 0
     window: int = 0
     state_bytes: int = 0  # of recurrent layers, for each sequence
-    doubt: str | None = None
+    doubt: str | None = None  # why these sizes may be wrong
 
     @property
     def all_bytes_a_token(self) -> int:
         return self.bytes_a_token + self.windowed_bytes_a_token
 
     def bytes_for(self, tokens: int, in_flight: int = 0) -> int:
-        """A window also holds the `in_flight` tokens of a prompt that are being computed."""
+        """Returns the cache needed by one sequence of this length.
+
+        A sliding window must also hold the `in_flight` tokens of a prompt that are being computed.
+        """
         windowed = self.windowed_bytes_a_token * min(tokens, self.window + in_flight)
         return self.bytes_a_token * tokens + windowed + 2 * self.state_bytes  # one is a checkpoint
 
@@ -47,12 +49,13 @@ def kv_cache(config: Config, flags: Flags, tensor_parallel: int = 1) -> KvCache:
         _bytes_a_layer(text, config, flags, tensor_parallel, kind) for kind in (FULL, SLIDING)
     )
     state = _state_bytes(text, flags) // tensor_parallel if STATE in kinds else 0
+    unusual = [key for key in _UNUSUAL_KEYS if text.get(key)]
     if not kinds or (not full and set(kinds) - {STATE, NONE}):
         doubt = "its config does not give the sizes of its attention"
     elif STATE in kinds and not state:
         doubt = "its recurrent layers are of an unknown kind"
-    elif strange := [key for key in _STRANGE if text.get(key)]:
-        doubt = f"its config has {strange[0]}"
+    elif unusual:
+        doubt = f"its config has {unusual[0]}"
     elif "auto_map" in config and "kv_lora_rank" not in text:
         doubt = doubt or "it brings its own code"
     window = count(text, "sliding_window", "attention_chunk_size")
@@ -67,7 +70,8 @@ def kv_cache(config: Config, flags: Flags, tensor_parallel: int = 1) -> KvCache:
 
 def _bytes_a_layer(text: Config, config: Config, flags: Flags, gpus: int, kind: str) -> int:
     number = _bytes_a_value(config, flags)
-    if rank := count(text, "kv_lora_rank"):  # latent attention, which every GPU keeps whole
+    rank = count(text, "kv_lora_rank")
+    if rank:  # latent attention, which every GPU keeps whole
         index = count(text, "index_head_dim")
         return int((rank + count(text, "qk_rope_head_dim")) * number) + index + 4 * bool(index)
     heads = count(text, *_HEADS)
@@ -97,13 +101,15 @@ def _state_bytes(text: Config, flags: Flags) -> int:
         return count(text, *keys)
 
     number = bytes_a_number(flags)
-    kept: Any = flags.get(FlagName.MAMBA_SSM_CACHE_DTYPE) or text.get("mamba_ssm_dtype")
+    kept = flags.get(FlagName.MAMBA_SSM_CACHE_DTYPE) or text.get("mamba_ssm_dtype")
     state_number = 4 if kept == "float32" else number
-    if values := size("linear_num_value_heads") * size("linear_value_head_dim"):  # gated delta
+    values = size("linear_num_value_heads") * size("linear_value_head_dim")
+    if values:  # gated delta
         keys = size("linear_num_key_heads") * size("linear_key_head_dim")
         convolution = (2 * keys + values) * (size("linear_conv_kernel_dim") - 1)
         return convolution * number + values * size("linear_key_head_dim") * state_number
-    if depth := size("mamba_d_state", "ssm_state_size", "state_size"):
+    depth = size("mamba_d_state", "ssm_state_size", "state_size")
+    if depth:
         inner = size("mamba_num_heads") * size("mamba_head_dim")
         inner = inner or size("mamba_expand", "expand") * size("hidden_size")
         groups = 2 * size("mamba_n_groups", "n_groups") * depth

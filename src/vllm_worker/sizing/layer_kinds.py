@@ -1,6 +1,4 @@
-"""Which of a model's layers attend to all, attend to a window, or keep a recurrent state."""
-
-from typing import Any
+"""Classifies a model's layers as full attention, sliding-window attention or recurrent."""
 
 from vllm_worker.sizing.config import Config, count
 
@@ -17,8 +15,8 @@ _LLAMA = {"num_hidden_layers": 32, "hidden_size": 4096, "num_attention_heads": 3
 _GEMMA = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
 _GEMMA |= {"num_hidden_layers": 26, "sliding_window": 4096}
 _LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
-# What transformers fills in, where a saved config may leave it out.
-_DEFAULTS: dict[str, dict[str, Any]] = {
+# transformers' defaults for the values that a saved config may leave out.
+_DEFAULTS: dict[str, Config] = {
     "llama": _LLAMA | {"vocab_size": 32000, "intermediate_size": 11008},
     "mistral": _LLAMA | {"num_key_value_heads": 8, "sliding_window": 4096},
     "gemma2": _GEMMA | {"sliding_window_pattern": 2},
@@ -38,31 +36,39 @@ def with_defaults(text: Config) -> Config:
 
 
 def layer_kinds(text: Config) -> tuple[list[str], str | None]:
-    """Also why they may be wrong. A layer of an unknown kind counts as the costliest."""
+    """Returns the kind of each layer, and a reason if that may be wrong.
+
+    A layer of an unknown kind counts as full attention, which needs the most memory.
+    """
     named = text.get("layer_types") or text.get("layers_block_type")
     named = named or text.get("hybrid_override_pattern")
     doubt = None
     if isinstance(named, list | str):
         kinds = [_KINDS.get(str(name), FULL) for name in named[:_MOST_LAYERS]]
-        if unknown := {str(name) for name in named} - _KINDS.keys():
+        unknown = {str(name) for name in named} - _KINDS.keys()
+        if unknown:
             doubt = f"it has layers of the kind {min(unknown)}"
     else:
         depth = count(
             text, "num_hidden_layers", "n_layer", "num_layers", "n_layers", "decoder_layers"
         )
         kinds = [_kind_by_rule(text, index) for index in range(min(depth, _MOST_LAYERS))]
-        if count(text, "mamba_d_state") and STATE not in kinds:  # side by side in each layer
+        # Each layer has both attention and a recurrent state.
+        if count(text, "mamba_d_state") and STATE not in kinds:
             kinds += [STATE] * len(kinds)
     # The last layers of some models read the cache of earlier ones.
     return kinds[: len(kinds) - count(text, "num_kv_shared_layers")], doubt
 
 
 def _kind_by_rule(text: Config, index: int) -> str:
-    if every := count(text, "full_attention_interval"):
+    every = count(text, "full_attention_interval")
+    if every:
         return FULL if (index + 1) % every == 0 else STATE
-    if period := count(text, "attn_layer_period"):
+    period = count(text, "attn_layer_period")
+    if period:
         return FULL if index % period == count(text, "attn_layer_offset") else STATE
-    if isinstance(listed := text.get("attn_layer_indices") or text.get("full_attn_idxs"), list):
+    listed = text.get("attn_layer_indices") or text.get("full_attn_idxs")
+    if isinstance(listed, list):
         return FULL if index in listed else STATE
     if "mamba" in str(text.get("model_type")):
         return STATE

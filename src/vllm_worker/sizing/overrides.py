@@ -1,4 +1,4 @@
-"""A model's config as HF_OVERRIDES changes it, as far as its sizes go."""
+"""Applies HF_OVERRIDES to a model's config, as far as that affects the model's sizes."""
 
 import copy
 from collections.abc import Mapping
@@ -14,10 +14,11 @@ def with_overrides(config: Config, flags: Flags) -> dict[str, Any]:
     overrides = section(flags, FlagName.HF_OVERRIDES)
     result = copy.deepcopy(dict(config))
     text = cast(dict[str, Any], text_model(result))
-    # transformers nests the text model of some flat files, so overrides may nest it too.
+    # transformers gives some flat configs a "text_config", so the overrides may have one even if
+    # the file does not.
     _update(result, {key: overrides[key] for key in overrides if key != "text_config"})
     _update(text, section(overrides, "text_config"))
-    # Rope settings are the language model's, at whatever level they are given.
+    # Rope settings always apply to the language model, at whichever level they are given.
     rope = _rope_of(text_model(config))
     for place in (overrides, text_model(overrides)):
         for key in _ROPE:
@@ -29,7 +30,7 @@ def with_overrides(config: Config, flags: Flags) -> dict[str, Any]:
     return result
 
 
-def _rope_of(text: Config) -> dict[str, Any]:
+def _rope_of(text: Config) -> dict[str, object]:
     rope = copy.deepcopy(dict(section(text, *_ROPE)))
     for scheme in (rope, *rope.values()):
         if isinstance(scheme, dict) and "type" in scheme:

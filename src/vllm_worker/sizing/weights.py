@@ -1,4 +1,4 @@
-"""How much memory a model's weights take once vLLM has loaded them."""
+"""Estimates how much GPU memory a model's weights take once vLLM has loaded them."""
 
 import re
 import statistics
@@ -21,7 +21,7 @@ _ENCODERS = re.compile(r"vision|visual|audio_tower|multi_modal_projector")
 @dataclass(frozen=True)
 class Weights:
     sizes: Mapping[str, int]  # by file
-    # Those of the files' headers that can be had. Asking may cost requests.
+    # Returns the headers that can be read. Calling it may send requests to the source.
     headers: Callable[[], Mapping[str, Header]]
 
     @property
@@ -30,31 +30,31 @@ class Weights:
 
 
 def loaded_bytes(weights: Weights, config: Config, flags: Flags) -> int:
-    """By the headers. A file without one is taken to be like the others, or as the config says."""
-    measured = {
-        name: size
-        for name, header in weights.headers().items()
-        if (size := _bytes_of(header, config, flags)) is not None
-    }
+    """Estimates the loaded size from the safetensors headers.
+
+    A file with no header is assumed to be like the others. With no headers, the config is used.
+    """
+    sizes = {name: _bytes_of(header, config, flags) for name, header in weights.headers().items()}
+    measured = {name: size for name, size in sizes.items() if size is not None}
     ratios = [size / weights.sizes[name] for name, size in measured.items()]
     usual = statistics.median(ratios) if ratios else growth(config, flags, declared_share(config))
     return round(sum(measured.get(name, size * usual) for name, size in weights.sizes.items()))
 
 
 def declared_share(config: Config) -> float:
-    """The share of 32-bit floats, if the config is to be believed."""
+    """Returns the share of the weights that are 32-bit floats according to the config: 0 or 1."""
     return 0.0 if stored_dtype(config) in ("bfloat16", "float16") else 1.0
 
 
 def growth(config: Config, flags: Flags, float32_share: float) -> float:
-    """Bytes in memory for each byte on disk."""
-    if quantization(config):  # that flag can halve 8 bits again
+    """Returns the bytes in GPU memory for each byte on disk."""
+    if quantization(config):  # QUANTIZATION_CONFIG may reduce 8 bits to 4
         return 0.5 if flags.get(FlagName.QUANTIZATION_CONFIG) else 1
     return (float32_share / 4 + (1 - float32_share) / 2) * bytes_a_parameter(flags)
 
 
 def bytes_a_number(flags: Flags) -> int:
-    """On a GPU, vLLM computes in 16 bits unless told otherwise."""
+    """On a GPU, vLLM computes in 16 bits unless DTYPE says otherwise."""
     return 4 if flags.get(FlagName.DTYPE) in ("float", "float32") else 2
 
 
@@ -76,7 +76,9 @@ def _bytes_of(header: Header, config: Config, flags: Flags) -> float | None:
             start, end = tensor["data_offsets"]
             if is_stored_quantised:
                 total += (end - start) * growth(config, flags, 0)
-            elif not (stored := _FLOAT_BYTES.get(tensor["dtype"])):
+                continue
+            stored = _FLOAT_BYTES.get(tensor["dtype"])
+            if not stored:
                 total += end - start
             elif len(tensor["shape"]) < 2 or _NEVER_QUANTISED.search(name):
                 total += (end - start) / stored * bytes_a_number(flags)

@@ -1,4 +1,14 @@
-"""The model store: start from whatever is on disk, and fetch only what is missing."""
+"""The model store, which starts from the files on disk and fetches only what is missing.
+
+`Store` in store.py is the place to start reading. The package uses these terms:
+
+- A reference is what a model's name points to: a folder, a Hub repo or a bucket.
+- A source is the Hub or a bucket, from which files can be fetched.
+- A copy is one folder on disk that holds some or all of a model's files.
+- An inventory says which files are on disk, which are missing, and what is wrong with them.
+- A view is the folder of links that the engine reads.
+- The bulk is the weights and the other large files.
+"""
 
 from vllm_worker.store.cache.places import BAKED_ROOT, Places, find_places, writable_environment
 from vllm_worker.store.download.source import Access

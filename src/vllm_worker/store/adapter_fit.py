@@ -1,6 +1,7 @@
-"""Compares an adapter with its base by their files' headers, before either is downloaded.
+"""Checks that an adapter fits its base model, before the weights of either are downloaded.
 
-The engine has the last word, since it knows the built model and the tensors' numbers.
+Only configs and safetensors headers are read. The engine checks again later and more exactly,
+because it has the built model and the tensors' values.
 """
 
 import re
@@ -15,7 +16,7 @@ from vllm_worker.store.verify import adapter
 
 _HEADER_SECONDS = 5
 _UNPACKED_TYPES = ("F32", "F16", "BF16", "F8_E4M3")
-# What a name gains or loses with the class that was trained.
+# These prefixes of a tensor's name depend on the class that was trained, so they are ignored.
 _WRAPPER = re.compile(r"(?<![^.])(base_model|model|language_model)\.")
 _IN_A_LAYER = re.compile(r"([^\d]*\.)(\d+)\.")
 
@@ -23,15 +24,19 @@ Shapes = Mapping[str, list[int]]
 
 
 def check_adapters(adapters: list[Inventory], base: Inventory | None) -> None:
+    """Raises WorkerError for the first adapter that vLLM cannot serve on `base`."""
     if not adapters:
         return
     headers = weight_headers(base, _HEADER_SECONDS) if base else {}
     is_whole = base is not None and len(headers) == len(base.findings.weights)
-    weights = {_WRAPPER.sub("", name): shape for name, shape in _shapes(headers, True).items()}
+    weights = {
+        _WRAPPER.sub("", name): shape for name, shape in _shapes(headers, hides_packed=True).items()
+    }
     for inventory in adapters:
         config = read_config(inventory, adapter.CONFIG)
         faults = adapter.config_faults(config) if config else []
-        if shapes := _shapes(weight_headers(inventory, _HEADER_SECONDS), False):
+        shapes = _shapes(weight_headers(inventory, _HEADER_SECONDS), hides_packed=False)
+        if shapes:
             faults = faults or adapter.tensor_faults(shapes, config)
             faults = faults or _faults_on_base(shapes, weights, is_whole)
         if faults:
@@ -40,8 +45,12 @@ def check_adapters(adapters: list[Inventory], base: Inventory | None) -> None:
             )
 
 
-def _shapes(headers: Mapping[str, Mapping[str, object]], hides_packed: bool) -> Shapes:
-    """A packed tensor's shape is not its module's, so it is given as empty."""
+def _shapes(headers: Mapping[str, Mapping[str, object]], *, hides_packed: bool) -> Shapes:
+    """Returns each tensor's shape.
+
+    A packed (quantised) tensor does not have the shape of its module. With `hides_packed`, its
+    shape is given as an empty list.
+    """
     return {
         name: tensor["shape"] if tensor.get("dtype") in _UNPACKED_TYPES or not hides_packed else []
         for header in headers.values()
@@ -51,14 +60,20 @@ def _shapes(headers: Mapping[str, Mapping[str, object]], hides_packed: bool) -> 
 
 
 def _faults_on_base(shapes: Shapes, weights: Shapes, is_whole: bool) -> list[Fault]:
-    layers = {found[0] for name in weights if (found := _IN_A_LAYER.match(name))}
+    """Compares an adapter's `shapes` with the base model's `weights`.
+
+    `is_whole` says that all the base's headers were read, so a layer that is not in them does not
+    exist.
+    """
+    layers = {match[0] for match in map(_IN_A_LAYER.match, weights) if match}
     for module, pair in adapter.pairs_in(shapes).items():
         name = _WRAPPER.sub("", module)
         layer = _IN_A_LAYER.match(name)
         if is_whole and layer and layer[0] not in layers and f"{layer[1]}0." in layers:
             return [_for_another_model(f"it has a layer {layer[2]}, and this one has none")]
         ours, a, b = weights.get(f"{name}.weight", []), pair["A"], pair["B"]
-        # In any order, since embeddings and GPT-2's layers are stored transposed.
+        # The order of the sizes is ignored, because embeddings and GPT-2's layers are stored
+        # transposed.
         if len(ours) == len(a) == len(b) == 2 and sorted(ours) != sorted([b[0], a[1]]):
             return [_for_another_model(f"its {name} is {[b[0], a[1]]}, and this one's is {ours}")]
     return []

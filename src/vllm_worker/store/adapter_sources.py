@@ -1,7 +1,7 @@
-"""Finds an adapter by name in the places that the owner allows, and copies it to local disk.
+"""Finds an adapter by name in LORA_SOURCES, and copies it to local disk.
 
-The engine gets a copy because it reads an adapter again whenever that has left its memory, and a
-file that had changed or gone by then would end it.
+The engine gets a copy because it reads the files again each time it reloads an evicted adapter. If
+a file had changed or disappeared by then, the engine would crash.
 """
 
 import os
@@ -29,7 +29,7 @@ from vllm_worker.store.verify.hashes import CHANGED, in_folder
 MAX_ADAPTER_BYTES = 8 * 10**9
 _NAME = re.compile(r"\w[\w.+=@-]*(/\w[\w.+=@-]*)*", re.ASCII)
 _LONGEST_NAME = 200
-# What its chat template is made of. The engine's front reads these, and never runs them as code.
+# The files that make up an adapter's chat template. They are read as data, never run as Python.
 _TEMPLATE_FILES = (
     "chat_template.jinja",
     "chat_template.json",
@@ -52,12 +52,15 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 class Base:
     """The model that adapters are served on."""
 
-    hub_ids: Sequence[str]  # empty if it is no Hub repo, so that its name tells nothing
+    # Empty if the model is not a Hub repo, because its name then proves nothing.
+    hub_ids: Sequence[str]
     max_rank: int
 
 
 @dataclass(frozen=True)
 class Found:
+    """An adapter that exists, either in a `folder` or at a `remote` source."""
+
     name: str
     version: object  # changes when the adapter is replaced
     size: int
@@ -79,6 +82,10 @@ class AdapterSources:
         return not all(source.startswith("/") for source in self._sources)
 
     def find(self, name: str, folders_only: bool = False) -> Found | None:
+        """Returns the adapter from the first source that has it.
+
+        With `folders_only`, the Hub and buckets are not asked.
+        """
         if len(name) > _LONGEST_NAME or not _NAME.fullmatch(name):
             return None
         for source in self._sources:
@@ -112,7 +119,10 @@ class AdapterSources:
         return Found(name, tuple(files), size, remote=(source, listing))
 
     def fetch(self, found: Found, target: Path) -> None:
-        """Raises unless `target` then holds an adapter that this worker can serve."""
+        """Copies the adapter to `target` and checks it.
+
+        Raises WorkerError if it cannot be served.
+        """
         if found.size > MAX_ADAPTER_BYTES:
             problem = f"it has {found.size:,} bytes, and the limit is {MAX_ADAPTER_BYTES:,}."
             raise unusable(found.name, problem, "Serve it as the model, or in LORA_MODULES.")
@@ -124,13 +134,8 @@ class AdapterSources:
                 files = [listing.files[each] for each in _FILES if each in listing.files]
                 transfer = Transfer(source, found.name, listing.commit, self._access)
                 transfer.run(files, FolderDestination(target))
-            for name in _FILES if found.folder else ():
-                if found.folder and (found.folder / name).is_file():
-                    (target / name).parent.mkdir(exist_ok=True)
-                    shutil.copyfile(found.folder / name, target / name)
-                    known = in_folder(found.folder, name)
-                    if known and not known.checksum.fits(target / name):
-                        raise unusable(found.name, f"its {name} {CHANGED}.", "Download it again.")
+            if found.folder:
+                _copy_files(found.name, found.folder, target)
             self._check(found.name, target)
         except OSError as error:
             raise disk_error(found.name, found.size, {"local disk": error}) from error
@@ -141,7 +146,8 @@ class AdapterSources:
             raise unusable(name, problem, "Save it with safe_serialization=True.")
         files = FileSet([Copy("adapter", folder, scan(folder))])
         findings = check_files(files, Needs("adapter"))
-        if faults := findings.blocking:
+        faults = findings.blocking
+        if faults:
             raise unusable(
                 name, f"\n{describe_faults(faults)}", faults[0].hint or "Upload it again."
             )
@@ -151,11 +157,23 @@ class AdapterSources:
             problem = f"it was trained on {named}, and this endpoint serves {served[0]}."
             hint = f"If they are one model, the owner can add {named} to SERVED_MODEL_NAME."
             raise unusable(name, problem, hint)
-        if (rank := adapter.rank_of(findings.config)) > self._base.max_rank:
+        rank = adapter.rank_of(findings.config)
+        if rank > self._base.max_rank:
             problem = f"its rank is {rank}, and this endpoint's limit is {self._base.max_rank}."
             raise unusable(name, problem, "The owner can raise MAX_LORA_RANK.")
         for each, content in findings.rewritten.items():
             (folder / each).write_bytes(content)
+
+
+def _copy_files(adapter_name: str, folder: Path, target: Path) -> None:
+    for name in _FILES:
+        if not (folder / name).is_file():
+            continue
+        (target / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(folder / name, target / name)
+        known = in_folder(folder, name)
+        if known and not known.checksum.fits(target / name):
+            raise unusable(adapter_name, f"its {name} {CHANGED}.", "Download it again.")
 
 
 def _check_template_sizes(found: Found) -> None:
@@ -171,7 +189,11 @@ def _check_template_sizes(found: Found) -> None:
 
 
 def _is_own(path: Path, folder: Path) -> bool:
-    """A job can read a template back, so a link must not make one of another customer's file."""
+    """Whether `path`, whose links are resolved, belongs to the adapter in `folder`.
+
+    A job can read a chat template back. A link must therefore not turn another customer's file into
+    a template.
+    """
     folder = Path(os.path.realpath(folder))
     is_in_hub_cache = folder.parent.name == "snapshots"
     is_its_blob = is_in_hub_cache and path.parent == folder.parents[1] / "blobs"

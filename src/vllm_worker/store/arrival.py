@@ -1,7 +1,8 @@
-"""Lets the engine start on a view whose weights are still being fetched.
+"""Lets the engine start while the model's weights are still being downloaded.
 
-Until a shard is verified, its place holds a plain file with its header alone. vLLM reads those
-as it configures itself. They hold no weights, so whatever reads on without waiting fails loudly.
+Until a shard is verified, the view holds a placeholder for it: a file with only the shard's
+safetensors header. vLLM reads these headers while it configures itself. A placeholder has no weight
+data, so code that reads it without waiting fails and cannot load wrong weights.
 """
 
 import logging
@@ -33,13 +34,17 @@ class EarlyView:
         self._store, self._on_ready = store, on_ready
         self._headers: dict[str, bytes] = {}
         self._view = Path()
-        self.sightings: list[Sighting] = []  # of each file, from before the engine could open it
+        self.sightings: list[Sighting] = []  # each file's state before the engine could open it
 
     def begin(self, prepared: Prepared) -> None:
+        """Builds the view with placeholders and calls `on_ready`.
+
+        It does nothing for a model that cannot start early. The engine then waits for the download.
+        """
         inventory = prepared.inventory
         names = [file.name for file in inventory.missing]
         if (
-            isinstance(inventory.reference, Folder)  # its view is named after the weights
+            isinstance(inventory.reference, Folder)  # the view's name depends on the weights
             or inventory.needs.load_format not in _LOAD_FORMATS
             or inventory.findings.blocking
             or not all(name.endswith(".safetensors") for name in names)
@@ -47,9 +52,8 @@ class EarlyView:
             return
         try:
             with ThreadPoolExecutor(_READERS) as pool:
-                headers = dict(
-                    zip(names, pool.map(lambda n: header_of(inventory, n), names), strict=True)
-                )
+                contents = pool.map(lambda name: header_of(inventory, name), names)
+                headers = dict(zip(names, contents, strict=True))
         except (WorkerError, NeedsOneStream, ValueError) as error:
             logger.debug("No headers (%s), so the engine waits.", type(error).__name__)
             return
@@ -59,6 +63,7 @@ class EarlyView:
         self._on_ready(resolved)
 
     def land(self, file: RemoteFile, path: Path) -> None:
+        """Replaces a shard's placeholder with a link to the verified file."""
         if file.name not in self._headers:
             return
         self.sightings.append(sight(path, file.checksum))

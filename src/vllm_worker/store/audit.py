@@ -1,4 +1,8 @@
-"""Hashes the files on disk that no marker vouches for. The engine may be loading them meanwhile."""
+"""Verifies the checksums of a model's files, possibly while the engine is loading them.
+
+A file is skipped if a marker shows that it was verified and has not changed since. See
+verify/markers.py.
+"""
 
 import logging
 import os
@@ -23,12 +27,15 @@ from vllm_worker.system.disk import format_size
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
-MENDING_ROUNDS = 3  # each finds out about one more copy of a file
+MENDING_ROUNDS = 3  # each round can rule out one more copy of a file
 _STREAMS = 8
 
 
 class ChangedFiles(WorkerError):
-    """What was built on these files must go. The next survey takes them for damaged."""
+    """Files are damaged, or changed while they were read. An engine that read them must be stopped.
+
+    The next survey treats a file with a wrong checksum as damaged, and fetches it again.
+    """
 
 
 @dataclass(frozen=True)
@@ -37,8 +44,8 @@ class _Entry:
     name: str
     file: KnownFile
     stamp: Stamp
-    sighting: Sighting | None  # of a file that is to be read
-    is_sound: bool | None  # as far as markers tell
+    sighting: Sighting | None  # set only for a file that must be hashed
+    is_sound: bool | None  # what the markers say; None if they do not know
 
     @property
     def path(self) -> Path:
@@ -47,12 +54,17 @@ class _Entry:
 
 class Audit:
     def __init__(self, prepared: Iterable[Prepared]) -> None:
-        """Make it before the engine opens a file, so that one replaced after that is noticed."""
+        """Create it before the engine opens any file, so that a later change is noticed.
+
+        Raises WorkerError if a marker already shows that a file is damaged.
+        """
         inventories = [
             inventory for each in prepared for inventory in (each.inventory, *each.code.values())
         ]
         wanted = [
-            (p, name) for p in inventories for name in sorted(needed_names(p), key=loading_order)
+            (each, name)
+            for each in inventories
+            for name in sorted(needed_names(each), key=loading_order)
         ]
         with ThreadPoolExecutor(_STREAMS) as pool:
             entries = list(filter(None, pool.map(lambda pair: _look_up(*pair), wanted)))
@@ -65,7 +77,11 @@ class Audit:
         return {entry.file.path: entry.stamp.size for entry in self._pending}
 
     def run(self, memory: int | None = None) -> None:
-        """Reads in the engine's order, and no more files at once than `memory` bytes can cache."""
+        """Hashes the files in the order in which the engine loads them.
+
+        It reads no more files at once than fit in `memory` bytes of page cache, so that the engine
+        need not read them from disk again.
+        """
         if not self._pending:
             return
         started, sizes = time.monotonic(), self.unread.values()
@@ -81,17 +97,19 @@ class Audit:
         )
         judged = list(zip(self._pending, verdicts, strict=True))
         _refuse([entry for entry, is_sound in judged if is_sound is False])
-        if replaced := [entry.path for entry, is_sound in judged if is_sound is None]:
+        replaced = [entry.path for entry, is_sound in judged if is_sound is None]
+        if replaced:
             raise _changed(replaced, "was replaced, or could not be read, while it was hashed")
 
 
 def sight_files(inventory: Inventory) -> list[Sighting]:
-    """Take these before the files are hashed or loaded."""
+    """Records the state of each file. Call it before the files are hashed or loaded."""
     files = inventory.files
 
     def look(name: str) -> Sighting | None:
         holder = files.holder(name)
-        # In a folder of the user's, a training run may be writing its logs.
+        # Unused files in a user's folder are left out, because a training run may be writing its
+        # logs there.
         if not holder or not (holder.is_download or name in inventory.findings.used):
             return None
         known = files.known(holder, name)
@@ -102,15 +120,19 @@ def sight_files(inventory: Inventory) -> list[Sighting]:
 
 
 def check_unchanged(sightings: Sequence[Sighting]) -> None:
-    """Once the engine has loaded the files: were they the same all the while?"""
+    """Raises ChangedFiles if a file was written to since its sighting. Call it after loading."""
     with ThreadPoolExecutor(_STREAMS) as pool:
         verdicts = list(pool.map(Sighting.still_holds, sightings))
-    if changed := [s.path for s, holds in zip(sightings, verdicts, strict=True) if not holds]:
+    changed = [s.path for s, holds in zip(sightings, verdicts, strict=True) if not holds]
+    if changed:
         raise _changed(changed, "was written to while the engine loaded it")
 
 
 def mending(attempt: Callable[[], T]) -> T:
-    """`attempt` surveys, fetches and audits. When it runs again, it fetches what had changed."""
+    """Calls `attempt` again, up to MENDING_ROUNDS times, while it raises ChangedFiles.
+
+    `attempt` surveys, fetches and audits, so each new round fetches the files that were damaged.
+    """
     for _ in range(MENDING_ROUNDS):
         try:
             return attempt()
@@ -120,7 +142,11 @@ def mending(attempt: Callable[[], T]) -> T:
 
 
 def changed_in_folder(folder: Path, names: Iterable[str]) -> WorkerError:
-    """Never mended from an origin: the owner may have saved a fine-tune over the download."""
+    """The error for files in a user's folder that no longer match their download.
+
+    They are never fetched again from MODEL_ORIGIN, because the owner may have saved a fine-tune
+    over the download.
+    """
     hint = (
         "Download it again. If you changed it on purpose, make it a plain file, not a link, and"
         f" delete {FETCH_RECORDS.parent} and {HUB_RECORDS} in the folder."
@@ -131,20 +157,24 @@ def changed_in_folder(folder: Path, names: Iterable[str]) -> WorkerError:
 
 def _look_up(inventory: Inventory, name: str) -> _Entry | None:
     holder = inventory.files.holder(name)
-    if not holder or not (file := inventory.files.known(holder, name)):
+    file = inventory.files.known(holder, name) if holder else None
+    if not file:
         return None
     try:
         stamp = stamp_of(file.path)
     except OSError:
         stamp = Stamp(0, 0, 0)  # reading it will fail
     is_sound = inventory.files.hashes.markers.recall(file, stamp)
-    return _Entry(
-        inventory, name, file, stamp, sight(file.path) if is_sound is None else None, is_sound
-    )
+    sighting = sight(file.path) if is_sound is None else None
+    return _Entry(inventory, name, file, stamp, sighting, is_sound)
 
 
 def _judge(entry: _Entry, readers: int) -> bool | None:
-    """None if the engine may have read other bytes than we did."""
+    """Whether the file has the right checksum.
+
+    Returns None if it could not be read or changed meanwhile, because the engine may then have read
+    different bytes.
+    """
     file = entry.file
     try:
         is_sound = file.checksum.fits(file.path, readers)
@@ -169,7 +199,8 @@ def _refuse(changed: list[_Entry]) -> None:
 
 def _changed(paths: list[Path], problem: str) -> ChangedFiles:
     message = f"{paths[0]} {problem}."
-    if others := len(set(paths)) - 1:
+    others = len(set(paths)) - 1
+    if others:
         message += f" The same goes for {others} more."
     hint = "Check the disk, and that nothing else writes to the file."
     return ChangedFiles(Code.MODEL_INCOMPLETE, message, hint, Blame.HOST)

@@ -1,4 +1,4 @@
-"""The hashes that the Hub and buckets give for a file, and how to work them out."""
+"""The kinds of checksum that the Hub and buckets give for a file, and how to compute them."""
 
 import hashlib
 import os
@@ -23,6 +23,8 @@ def _md5(data: bytes = b"") -> "hashlib._Hash":
 
 
 class _MultipartMd5:
+    """Computes the ETag of a multipart S3 upload: the MD5 of the MD5s of its parts."""
+
     def __init__(self, part_size: int) -> None:
         self._part_size, self._room = part_size, 0
         self._parts: list[hashlib._Hash] = []
@@ -46,7 +48,7 @@ class _MultipartMd5:
 class Checksum:
     kind: Literal["sha256", "git", "md5"]
     digest: str
-    part_size: int = 0  # of an MD5 that is made of the MD5s of parts
+    part_size: int = 0  # above 0 only for the MD5 of a multipart upload
 
     def hasher(self, size: int) -> Hasher:
         if self.kind == "md5":
@@ -57,7 +59,7 @@ class Checksum:
         return hasher
 
     def fits(self, path: Path, readers: int = 2) -> bool:
-        """Reads the file once. While one block is hashed, `readers` more are on their way."""
+        """Whether the file has this checksum. `readers` threads read ahead of the hashing."""
         with path.open("rb", buffering=0) as file:
             size = os.fstat(file.fileno()).st_size
             hasher = self.hasher(size)
@@ -67,6 +69,7 @@ class Checksum:
 
 
 def hub_checksum(digest: str, *, is_git: bool) -> Checksum | None:
+    """Returns None if `digest` is not a SHA-1 or a SHA-256."""
     if not re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", digest):
         return None
     return Checksum("git" if is_git else "sha256", digest)
@@ -90,7 +93,8 @@ def _block(descriptor: int, start: int, count: int) -> bytes:
     block = os.pread(descriptor, count, start)
     # A network file system may give less than was asked for.
     while len(block) < count:
-        if not (more := os.pread(descriptor, count - len(block), start + len(block))):
+        more = os.pread(descriptor, count - len(block), start + len(block))
+        if not more:
             break
         block += more
     return block

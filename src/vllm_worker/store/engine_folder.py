@@ -1,4 +1,4 @@
-"""Gives the engine a checked model: one folder of links, with any repairs made there."""
+"""Builds the folder that the engine reads: links to the checked files, and any repaired files."""
 
 import hashlib
 import json
@@ -23,23 +23,25 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Resolved:
+    """A model that is ready for the engine, which reads it at `path`."""
+
     path: Path
     identity: str
     config: dict[str, Any]
     weight_files: list[Path]
-    sightings: list[Sighting]  # of its files, from before the engine is given them
+    sightings: list[Sighting]  # the files' state before the engine opened them
     has_chat_template: bool
     needs_mistral_tokenizer: bool
     report: dict[str, Any]
 
 
 def present(prepared: Prepared, local_dir: Path, stand_ins: Mapping[str, bytes] = {}) -> Resolved:
-    """`stand_ins` take the place of weights that are yet to come."""
+    """Builds the view. `stand_ins` are placeholders for weights that are still to be fetched."""
     inventory = prepared.inventory
     files, findings = inventory.files, inventory.findings
-    links = {n: path for n in sorted(files.names - findings.hidden) if (path := files.path(n))}
+    links = files.paths(sorted(files.names - findings.hidden))
     for code in prepared.code.values():
-        links |= {name: path for name in code.findings.used if (path := code.files.path(name))}
+        links |= code.files.paths(code.findings.used)
     repairs = _edited_configs(inventory)
     texts = {**repairs, **stand_ins}
     try:
@@ -55,8 +57,10 @@ def present(prepared: Prepared, local_dir: Path, stand_ins: Mapping[str, bytes] 
         view = _link(inventory, view, links, texts, local_dir if is_sampled else None)
     except OSError as error:
         raise disk_error(str(inventory.reference), 0, {str(error.filename): error}) from error
-    holders = Counter(holder.label for name in links if (holder := files.holder(name)))
-    summary = ", ".join(f"{count} from {label}" for label, count in holders.items())
+    sources = {name: holder.label for name, holder in files.holders(links).items()}
+    summary = ", ".join(
+        f"{count} from {label}" for label, count in Counter(sources.values()).items()
+    )
     logger.info(
         "%s %s at %s: files %s", inventory.needs.role, inventory.reference, version[:12], summary
     )
@@ -75,13 +79,16 @@ def present(prepared: Prepared, local_dir: Path, stand_ins: Mapping[str, bytes] 
             "commit": inventory.commit,
             "from_cache": inventory.remote is inventory.reference and not inventory.followed,
             "path": str(view),
-            "sources": {n: h.label for n in links if (h := files.holder(n))},
+            "sources": sources,
         },
     )
 
 
 def _variant(repairs: Mapping[str, bytes], hidden: set[str]) -> str:
-    """These depend on the settings, and another worker on this machine may have other ones."""
+    """Returns a suffix for the view's name that identifies its repairs and hidden files.
+
+    Both depend on the settings, and another worker on this machine may have other settings.
+    """
     if not repairs and not hidden:
         return ""
     changes = [{n: hashlib.sha256(text).hexdigest() for n, text in repairs.items()}, sorted(hidden)]
@@ -95,6 +102,10 @@ def _link(
     texts: dict[str, bytes],
     claim_in: Path | None,
 ) -> Path:
+    """Writes the view and returns its path.
+
+    If it cannot be written, and the model is one folder that needs no changes, returns that folder.
+    """
     try:
         if claim_in:
             view = claim_view(claim_in, view, inventory.files.copies[0].folder, inventory.commit)
@@ -108,7 +119,10 @@ def _link(
 
 
 def _edited_configs(inventory: Inventory) -> dict[str, bytes]:
-    """Configs whose auto_map must not send transformers after missing files or to the network."""
+    """Returns the repaired files, with `auto_map` rewritten where that is needed.
+
+    An `auto_map` must not make transformers look for a missing file or download code.
+    """
     findings, texts = inventory.findings, dict(inventory.findings.rewritten)
     for name in CODE_CONFIGS if findings.built_in_instead or findings.foreign_code else ():
         content = json.loads(texts[name]) if name in texts else inventory.files.mapping(name)

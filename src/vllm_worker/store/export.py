@@ -1,4 +1,4 @@
-"""Fetch a model into a plain folder, as an init container does."""
+"""Downloads a model into a plain folder, as a Kubernetes init container does."""
 
 import logging
 import os
@@ -31,7 +31,11 @@ def export_model(
     suffixes: tuple[str, ...] = (),
     force: bool = False,
 ) -> None:
-    """`suffixes` picks the weight format and adds optional files. It never drops a needed one."""
+    """Downloads and checks the model.
+
+    `suffixes` selects the weight format and adds optional files. A file that the model needs is
+    fetched even if it has none of them. `force` fetches again what an earlier run fetched.
+    """
     source = open_source(remote, access)
     listing = source.list(remote.revision)
     if only_gguf(listing.files):
@@ -41,7 +45,8 @@ def export_model(
     formats = [suffix.rpartition(".")[2] for suffix in suffixes]
     formats += ["mistral"] if "safetensors" in formats else []
     chosen = select_files(listing, needs, prefer=formats, extra_suffixes=suffixes)
-    if suffixes and (kept := [f.name for f in chosen if not f.name.endswith(suffixes)]):
+    kept = [file.name for file in chosen if not file.name.endswith(suffixes)]
+    if suffixes and kept:
         logger.info("Fetching beyond the filter, as the model may need them: %s", ", ".join(kept))
 
     destination = FolderDestination(folder)
@@ -67,7 +72,7 @@ def export_model(
 def _adopt_existing(
     source: Source, files: list[RemoteFile], destination: FolderDestination
 ) -> None:
-    """Files that are there, ours or another tool's, are kept if their checksums are right."""
+    """Keeps each existing file that has the right checksum, whichever tool wrote it."""
 
     def adopt(file: RemoteFile) -> None:
         path = destination.root / file.name
@@ -76,7 +81,8 @@ def _adopt_existing(
         if destination.holds(file) and destination.is_verified(file):
             return
         is_same = matches(source, file, path)
-        if is_same and (checksum := source.checksum(file)):
+        checksum = source.checksum(file) if is_same else None
+        if checksum:
             destination.record(file)
             destination.mark_verified(file, checksum)
         elif is_same is False:
@@ -100,7 +106,8 @@ def _on_disk(
 
 
 def _check(remote: Remote, files: FileSet, needs: Needs) -> None:
-    # The server's settings are unknown here: it may take its tokenizer from elsewhere.
-    if faults := check_files(files, replace(needs, tokenizer=False, processor=False)).blocking:
+    # The server's settings are not known here, and it may take its tokenizer from another place.
+    faults = check_files(files, replace(needs, tokenizer=False, processor=False)).blocking
+    if faults:
         hint = "The source itself is at fault: check the address, or upload the file."
         raise faults_error(f"{remote} cannot be used", faults, hint, Blame.DEPLOYMENT)

@@ -1,4 +1,4 @@
-"""Which revision of a model is used, what is on disk and what must be fetched."""
+"""The result of surveying a model: its revision, its files on disk, and the files to fetch."""
 
 from dataclasses import dataclass, field
 
@@ -14,25 +14,25 @@ from vllm_worker.store.verify.fileset import Copy, FileSet
 class Inventory:
     reference: Reference
     needs: Needs
-    folder: Copy | None  # the user's own, if the reference is one
-    remote: Remote | None  # None for a folder that nothing can or need complete
-    wants_weights: bool  # false for a folder whose own weights are whole
+    folder: Copy | None  # set if the reference is a folder
+    remote: Remote | None  # None for a folder that is complete or has no origin
+    wants_weights: bool  # false for a folder whose own weights are complete
     files: FileSet
     findings: Findings
     commit: str | None = None
-    ambiguous: tuple[str, ...] = ()  # cached commits of which any could be the revision
+    ambiguous: tuple[str, ...] = ()  # cached commits, if several could be the revision
 
-    # Known once the source has been asked
+    # The other fields are set only if the source was asked.
     source: Source | None = None
     listing: Listing | None = None
-    followed: bool = False  # whether it told us what the revision means today
+    followed: bool = False  # whether the listing is of the revision's latest commit
     missing: list[RemoteFile] = field(default_factory=list)
-    obstacle: WorkerError | None = None  # why it could not help
+    obstacle: WorkerError | None = None  # why the source could not be used
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """Everything but the bulk is on disk and sound."""
+    """A model whose small files are on disk and checked. The weights may still be missing."""
 
     inventory: Inventory
     code: dict[str, Inventory]  # other repos whose Python files the model names

@@ -1,4 +1,4 @@
-"""What a repo or bucket holds at one commit, and the record of it that is kept on disk."""
+"""The list of files in a repo or bucket at one commit, and its record on disk."""
 
 import hashlib
 import json
@@ -33,14 +33,17 @@ class RemoteFile:
 
     @property
     def blob(self) -> str:
-        """Its name under blobs/. The digest comes from a server, so it is not trusted as a path."""
+        """The file's name in a cache's blobs/ folder.
+
+        The digest comes from a server, so it is used as a name only if it is plain hexadecimal.
+        """
         if self.algorithm != "etag" and re.fullmatch(r"[0-9a-f]{40,64}", self.digest):
             return self.digest
         return hashlib.sha256(f"{self.name}\0{self.size}\0{self.digest}".encode()).hexdigest()
 
     @property
     def checksum(self) -> Checksum | None:
-        """None for an ETag: only its bucket can say whether that is a hash."""
+        """None for an ETag, because only the bucket's reply shows whether an ETag is a hash."""
         if self.algorithm == "etag":
             return None
         return hub_checksum(self.digest, is_git=self.algorithm == "git")
@@ -62,7 +65,10 @@ def save_listing(repo_dir: Path, listing: Listing) -> None:
 
 
 def recorded_listings(repo_dir: Path, commit: str) -> list[Listing]:
-    """From our record and huggingface_hub's own. Our earlier releases recorded no digests."""
+    """Reads the listings that this package and huggingface_hub recorded for a commit.
+
+    A record from an earlier release of this package has sizes but no digests.
+    """
     listings = []
     for folder in (".vllm-worker", "trees"):
         try:

@@ -1,11 +1,10 @@
-"""How large a model's weights are, whether they are on disk or still to be fetched."""
+"""Reads the sizes and headers of a model's weight files, from disk or from the source."""
 
 import contextlib
 import json
 import threading
 import time
 from collections import deque
-from typing import Any
 
 from vllm_worker.errors import WorkerError
 from vllm_worker.store.download.headers import local_header, remote_header
@@ -17,14 +16,18 @@ _READERS = 8
 
 def weight_sizes(inventory: Inventory) -> dict[str, int]:
     coming = {file.name: file.size for file in inventory.missing}
+    on_disk = inventory.files.paths(inventory.findings.weights)
     return {
-        name: path.stat().st_size if (path := inventory.files.path(name)) else coming.get(name, 0)
+        name: on_disk[name].stat().st_size if name in on_disk else coming.get(name, 0)
         for name in inventory.findings.weights
     }
 
 
-def weight_headers(inventory: Inventory, seconds: float) -> dict[str, dict[str, Any]]:
-    """Those that can be read in the time. The first and last files, which differ most, go first."""
+def weight_headers(inventory: Inventory, seconds: float) -> dict[str, dict[str, object]]:
+    """Returns the safetensors headers that can be read within `seconds`.
+
+    The first and the last files are read first, because they differ most from the others.
+    """
     names = sorted(name for name in inventory.findings.weights if name.endswith(".safetensors"))
     by_edge = sorted(range(len(names)), key=lambda at: min(at, len(names) - 1 - at))
     waiting, headers = deque(names[at] for at in by_edge), {}
@@ -46,7 +49,8 @@ def weight_headers(inventory: Inventory, seconds: float) -> dict[str, dict[str, 
 
 
 def header_of(inventory: Inventory, name: str) -> bytes:
-    if path := inventory.files.path(name):
+    path = inventory.files.path(name)
+    if path:
         return local_header(path)
     if not (inventory.source and inventory.listing and name in inventory.listing.files):
         raise FileNotFoundError(name)

@@ -1,4 +1,4 @@
-"""What the engine will ask of a model's folder, and what a check of it found."""
+"""Describes what the engine needs from a model's folder, and what a check of the folder found."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -14,6 +14,8 @@ _FAULTS_SHOWN = 20
 
 @dataclass(frozen=True)
 class Needs:
+    """Which parts of a model must be present. It follows from the settings."""
+
     role: Role = "model"
     config: bool = True
     tokenizer: bool = True
@@ -22,24 +24,27 @@ class Needs:
     load_format: str = "auto"
     ignore_patterns: tuple[str, ...] = ()
     quantization: str | None = None
-    hf_overrides: Mapping[str, Any] = field(default_factory=dict)
+    hf_overrides: Mapping[str, object] = field(default_factory=dict)
     trust_remote_code: bool = False
     transformers_backend: bool = False
-    code_repo: str | None = None  # where the model's own code comes from, if not from beside it
+    code_repo: str | None = None  # the repo with the model's code, if that is not in the folder
     code_revision: str | None = None
-    modules: tuple[str, ...] = ()  # the Python files wanted of a repo in the role "code"
-    # What is built into the installed libraries. Empty where that is not known.
+    modules: tuple[str, ...] = ()  # for the role "code": the Python files that are needed
+    # What the installed vLLM and transformers support. Empty if that is not known.
     architectures: frozenset[str] = frozenset()
     model_types: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
 class Fault:
+    """One problem with one file."""
+
     name: str
     problem: str  # continues a sentence that starts with the name
-    code: str = INCOMPLETE  # any other code is a fault that no download mends
+    code: str = INCOMPLETE  # with any other code, downloading the file does not help
     hint: str = ""
-    # Set if the engine can do without the file: worth fetching, but never worth refusing for.
+    # What the engine does without the file. If this is set, the file is fetched when possible, but
+    # the fault does not stop the start.
     fallback: str = ""
 
     def __str__(self) -> str:
@@ -48,14 +53,16 @@ class Fault:
 
 @dataclass
 class Findings:
+    """What `check_files` learned about a model's files."""
+
     faults: list[Fault] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    used: set[str] = field(default_factory=set)  # the files that make the model what it is
+    used: set[str] = field(default_factory=set)  # the files that determine the model's behaviour
     weights: list[str] = field(default_factory=list)
     weight_format: str | None = None
     hidden: set[str] = field(default_factory=set)  # files that the engine must not pick up
-    rewritten: dict[str, bytes] = field(default_factory=dict)  # repairs, made in the view
-    needs_mistral_tokenizer: bool = False  # which vLLM would not see from these files alone
+    rewritten: dict[str, bytes] = field(default_factory=dict)  # repaired contents, by file
+    needs_mistral_tokenizer: bool = False  # vLLM would not detect that from these files
     config: dict[str, Any] = field(default_factory=dict)
     has_chat_template: bool = False
     built_in_instead: set[str] = field(default_factory=set)  # configs whose auto_map is dropped
@@ -63,10 +70,12 @@ class Findings:
 
     @property
     def blocking(self) -> list[Fault]:
+        """The faults that stop the start."""
         return [fault for fault in self.faults if not fault.fallback]
 
     @property
     def refused(self) -> bool:
+        """Whether there is a fault that no download can repair."""
         return any(fault.code != INCOMPLETE for fault in self.faults)
 
 
@@ -78,7 +87,7 @@ def describe_faults(faults: Iterable[Fault]) -> str:
 
 
 def faults_error(subject: str, faults: list[Fault], hint: str, blame: Blame) -> WorkerError:
-    """All faults in one error. `hint` serves those that bring none of their own."""
+    """Joins the faults into one error. `hint` is used for faults that have no hint of their own."""
     faults = sorted(faults, key=lambda fault: not fault.hint)
     hints = dict.fromkeys(fault.hint or hint for fault in faults)
     code = next((fault.code for fault in faults if fault.code != INCOMPLETE), INCOMPLETE)

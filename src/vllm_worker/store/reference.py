@@ -1,4 +1,4 @@
-"""Decide once, first, whether a name means a folder, a Hub repo or a bucket."""
+"""Decides whether a model's name means a folder, a Hub repo or a bucket."""
 
 import hashlib
 import os
@@ -53,6 +53,7 @@ class HubRepo:
 
     @property
     def name(self) -> str:
+        """The repo's name as one path segment, as in the Hub's cache layout."""
         whole = self.repo_id.replace("/", "--")
         return f"{whole}--{_segment_for(self.subfolder)}" if self.subfolder else whole
 
@@ -67,7 +68,7 @@ class Bucket:
     scheme: str
     bucket: str
     prefix: str
-    # A bucket has no history: its present content is its one branch.
+    # A bucket has no revisions. Its current content counts as the default branch.
     revision = DEFAULT_REVISION
 
     def __str__(self) -> str:
@@ -79,7 +80,10 @@ class Bucket:
 
     @property
     def name(self) -> str:
-        """Has three parts, so that no Hub id can collide with it."""
+        """The bucket's name in a cache.
+
+        It has three parts, so that it differs from any repo's id.
+        """
         return f"{self.scheme}--{self.bucket}--{_segment_for(self.prefix, self.last_segment)}"
 
 
@@ -88,6 +92,9 @@ Reference = Folder | Remote
 
 
 def parse_reference(text: str, revision: str | None = None) -> Reference:
+    """Raises WorkerError for a name that is invalid, or that looks like a path which does not
+    exist.
+    """
     if "\0" in text:
         raise _invalid(f"{text!r} holds a NUL character.", "Remove it.")
     scheme, separator, rest = text.partition("://")
@@ -108,7 +115,7 @@ def parse_reference(text: str, revision: str | None = None) -> Reference:
 
 
 def _snapshot_in(path: Path, revision: str) -> Path:
-    """A repo's folder in a Hub cache stands for its snapshot."""
+    """If `path` is a repo's folder in a Hub cache, returns the snapshot of `revision` in it."""
     if not path.name.startswith("models--") or not is_safe_name(revision):
         return path
     commits = _entries(path / "snapshots")
@@ -161,7 +168,7 @@ def _looks_like_path(text: str, path: Path) -> bool:
     first, _, rest = text.rstrip("/").partition("/")
     if text.startswith(("/", ".", "~")) or (text.endswith("/") and not rest):
         return True
-    if "/" in rest:  # else a folder in a Hub repo
+    if "/" in rest:  # if no such folder exists here, it is a subfolder of a Hub repo
         return os.path.isdir(first) or os.path.isdir(f"/{first}/{rest.partition('/')[0]}")
     # "models/lama" beside a folder "models/llama" is a typing slip, not a Hub id.
     return "/" in text and bool(nearest(path.name, _entries(path.parent), _TYPO_CUTOFF))
@@ -183,10 +190,12 @@ def _path_not_found(text: str, path: Path) -> WorkerError:
         first, *rest = path.relative_to(parent).parts
         entries = _entries(parent)
         listed = ", ".join(entries[:12]) + (", ..." if len(entries) > 12 else "")
-        # The folders beside it may be other customers', however alike their names are.
+        # Only the owner may see the neighbouring folders, because they may belong to other
+        # customers.
         neighbours = owner_only(f"It holds: {listed}.") if entries else "It is empty."
         message = f"The folder {text} does not exist: {parent} has no {first}. {neighbours}"
-        if close := nearest(first, entries, _TYPO_CUTOFF):
+        close = nearest(first, entries, _TYPO_CUTOFF)
+        if close:
             guess = owner_only(f"Did you mean {parent.joinpath(close, *rest)}?")
             hint = f"{guess} {hint}"
     return WorkerError(Code.MODEL_PATH_NOT_FOUND, message, hint, Blame.DEPLOYMENT)

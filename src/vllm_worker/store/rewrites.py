@@ -1,8 +1,11 @@
-"""Tells whether a file was written to while the engine read it.
+"""Detects that a file was written to while the engine read it.
 
-On a volume of objects a rename is a copy. Two copies to one name can leave a hole in a file of the
-right size, and another host's writes may not show in its times. So there each copy is counted, by
-empty files that are never written again: a new name is found even where all else is stale.
+Size and modification time are not enough on a volume that is backed by an object store. There, a
+rename is a copy, and two copies to one name can leave a hole in a file of the right size. Another
+host's writes may also not show in the file's times.
+
+On such a volume, every copy is therefore counted by creating a new, empty file. A lookup of a new
+name gets a fresh answer even when the mount's cached attributes are stale.
 """
 
 import contextlib
@@ -21,6 +24,8 @@ _COUNTS = Path(RECORDS, "copies-v1")
 
 @dataclass(frozen=True)
 class Sighting:
+    """The state of a file at one moment."""
+
     path: Path
     checksum: Checksum | None
     copies: int
@@ -32,12 +37,14 @@ class Sighting:
         return (self.copies, self.size, self.mtime_ns) == (other.copies, other.size, other.mtime_ns)
 
     def still_holds(self) -> bool:
+        """Whether the file is unchanged since this sighting."""
         now = sight(self.path)
         if not now.is_like(self):
             return False
         if now.ctime_ns == self.ctime_ns or not self.checksum:
             return True
-        # A write that set its time back, or only a new owner, as Kubernetes gives a volume's files.
+        # Only the ctime changed. Either a writer restored the mtime, or the file got a new owner,
+        # which Kubernetes does to a volume's files. The checksum tells which.
         try:
             return self.checksum.fits(self.path)
         except OSError:
@@ -47,7 +54,7 @@ class Sighting:
 def sight(path: Path, checksum: Checksum | None = None) -> Sighting:
     copies = _count(path)
     try:
-        with path.open("rb", buffering=0) as file:  # which makes a network mount ask again
+        with path.open("rb", buffering=0) as file:  # opening makes a network mount refresh
             status = os.fstat(file.fileno())
     except OSError:
         return Sighting(path, checksum, copies)
@@ -55,10 +62,12 @@ def sight(path: Path, checksum: Checksum | None = None) -> Sighting:
 
 
 def move_into_place(source: Path, target: Path) -> None:
+    """Renames `source` to `target`. Where a rename is really a copy, it also counts the copy."""
     if has_true_files(source.parent):
         source.replace(target)
         return
-    # Before, for a reader that ends during the copy, and after, for one that began during it.
+    # The count before the copy warns a reader that finishes during the copy. The count after it
+    # warns a reader that started during the copy.
     _add_one(target)
     try:
         source.replace(target)

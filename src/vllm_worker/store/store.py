@@ -1,4 +1,4 @@
-"""A model reference in, a complete and checked folder out."""
+"""Turns a reference to a model into a complete and verified folder for the engine."""
 
 import logging
 import os
@@ -29,6 +29,8 @@ _SDK_RESERVE = 0.10
 
 
 class Arrival(Protocol):
+    """Is told about the weights as they are downloaded. See arrival.py."""
+
     def begin(self, prepared: Prepared, /) -> None: ...
     def land(self, file: RemoteFile, path: Path, /) -> None: ...
 
@@ -41,14 +43,22 @@ def _ignore(file: RemoteFile, path: Path) -> None:
 
 
 class Store:
+    """Gets a model ready in four steps: `survey`, `prepare`, `complete` and `present`.
+
+    They are separate so that the caller can refuse a model before its weights are fetched, and can
+    start the engine while they are. `resolve` runs them all.
+    """
+
     def __init__(self, places: Places, access: Access, *, refresh: bool = False) -> None:
         self.places, self._access, self._refresh = places, access, refresh
 
     def survey(self, reference: Reference, needs: Needs, origin: Remote | None = None) -> Inventory:
+        """Finds out what is on disk and what must be fetched. It writes nothing."""
         inventory = survey_disks(reference, needs, self.places, origin)
         return consult_source(inventory, self.places, self._access, self._refresh)
 
     def survey_code(self, inventory: Inventory) -> dict[str, Inventory]:
+        """Surveys the other repos whose Python files the model's `auto_map` names."""
         inventories = {}
         for repo, modules in inventory.findings.foreign_code.items():
             needs = Needs("code", weights=False, modules=tuple(sorted(modules)))
@@ -57,6 +67,7 @@ class Store:
         return inventories
 
     def prepare(self, inventory: Inventory) -> Prepared:
+        """Fetches the small files. Raises WorkerError if they show that the model is unusable."""
         inventory = self._fetch_small(inventory)
         code = {repo: self._fetch_small(each) for repo, each in self.survey_code(inventory).items()}
         for code_inventory in code.values():
@@ -64,10 +75,14 @@ class Store:
         return Prepared(inventory, code)
 
     def complete(self, prepared: Prepared, early: Arrival | None = None) -> Prepared:
-        """`early` is told of the main weights before they are fetched, and as each file lands."""
+        """Fetches the remaining files.
+
+        `early` is told before the main weights are fetched, and again as each of them arrives.
+        """
         inventory = prepared.inventory
         if inventory.missing:
-            # The main weights come last, so that a copy that has them has everything.
+            # The main weights are fetched last, so a copy that has them has all the other files
+            # too.
             main = [file for file in inventory.missing if file.name in inventory.findings.weights]
             self._fetch(inventory, [file for file in inventory.missing if file not in main])
             if early and main:
@@ -75,7 +90,8 @@ class Store:
                 early.begin(replace(prepared, inventory=inventory))
             self._fetch(inventory, main, early.land if early else _ignore)
             inventory = look_again(inventory, self.places)
-            if error := inventory_error(inventory):
+            error = inventory_error(inventory)
+            if error:
                 raise error
         self._record(inventory)
         for warning in warnings_of(inventory):
@@ -83,6 +99,8 @@ class Store:
         return replace(prepared, inventory=inventory)
 
     def resolve(self, reference: Reference, needs: Needs, origin: Remote | None = None) -> Resolved:
+        """Runs all the steps, and fetches again any file whose checksum is wrong."""
+
         def attempt() -> Prepared:
             prepared = self.complete(self.prepare(self.survey(reference, needs, origin)))
             Audit([prepared]).run()
@@ -91,10 +109,11 @@ class Store:
         return self.present(mending(attempt))
 
     def present(self, prepared: Prepared, stand_ins: Mapping[str, bytes] = {}) -> Resolved:
+        """Builds the folder that the engine reads."""
         return present(prepared, self.places.local_dir, stand_ins)
 
     def lack_of_room(self, inventory: Inventory) -> WorkerError | None:
-        """The error that fetching would end in, as far as free space tells."""
+        """Returns the error that the download would end in if no disk has enough free space."""
         size = sum(file.size for file in inventory.missing)
         failures: dict[str, OSError] = {}
         for cache in self.places.writable_targets():
@@ -106,7 +125,7 @@ class Store:
         return disk_error(str(inventory.remote), size, failures) if size else None
 
     def _fetch_small(self, inventory: Inventory) -> Inventory:
-        # A second round brings what the files of the first one name, such as imported modules.
+        # The files of one round may name more files, such as imported Python modules.
         fetched: set[RemoteFile] = set()
         while small := [f for f in inventory.missing if not is_bulk(f) and f not in fetched]:
             try:
@@ -117,17 +136,19 @@ class Store:
                 return replace(inventory, obstacle=error, missing=[])
             fetched.update(small)
             inventory = look_again(inventory, self.places)
-        # What arrived with the right checksum and is still unsound is broken at the source.
-        inventory = with_promises(
-            replace(inventory, missing=[f for f in inventory.missing if f not in fetched])
-        )
-        if failure := inventory_error(inventory):
+        # A file that arrived with the right checksum and still fails the check is broken at the
+        # source. Fetching it again would not help.
+        missing = [file for file in inventory.missing if file not in fetched]
+        inventory = with_promises(replace(inventory, missing=missing))
+        failure = inventory_error(inventory)
+        if failure:
             raise failure
         return inventory
 
     def _fetch(
         self, inventory: Inventory, files: list[RemoteFile], on_landed: Landed = _ignore
     ) -> None:
+        """Fetches the files. A damaged file is replaced in the cache that holds it, if possible."""
         by_home: dict[Cache | None, list[RemoteFile]] = {}
         for file in files:
             damaged_in = (
@@ -142,6 +163,7 @@ class Store:
     def _fetch_to_first(
         self, inventory: Inventory, files: list[RemoteFile], targets: list[Cache], on_landed: Landed
     ) -> None:
+        """Fetches the files into the first of the `targets` that can take them."""
         assert inventory.source and inventory.remote and inventory.listing
         subject = str(inventory.remote)
         transfer = Transfer(
@@ -163,14 +185,17 @@ class Store:
         raise disk_error(subject, sum(file.size for file in files), failures)
 
     def _reserve(self, cache: Cache, *, fallback: bool) -> float:
-        """The SDK refuses to start with less than a tenth of the container's disk free."""
+        """Returns the share of the cache's disk that must stay free.
+
+        RunPod's SDK refuses to start if less than a tenth of the container's disk is free.
+        """
         if cache.root.is_relative_to(self.places.local_dir):
             return _SDK_RESERVE if fallback or self.places.on_platform else 0
         on_root_disk = nearest_existing(cache.root).stat().st_dev == os.stat("/").st_dev
         return _SDK_RESERVE if on_root_disk and self.places.on_platform else 0
 
     def _record(self, inventory: Inventory) -> None:
-        """Note what the source said, so that the next start need not ask."""
+        """Saves the source's listing, so that the next start need not ask for it."""
         if not inventory.remote or not inventory.listing or inventory.obstacle:
             return
         for cache in self.places.writable_targets():

@@ -1,4 +1,7 @@
-"""Makes an Inventory from the disks and, where they fall short, the source. Writes nothing."""
+"""Builds a model's Inventory from the disks, and asks the source if they are not enough.
+
+Nothing here writes to a cache.
+"""
 
 import json
 import tempfile
@@ -34,6 +37,7 @@ _MAIN_WEIGHTS = (".safetensors", ".bin")
 def survey_disks(
     reference: Reference, needs: Needs, places: Places, origin: Remote | None = None
 ) -> Inventory:
+    """Looks in the user's folder and in the caches, without using the network."""
     folder, remote = None, origin
     if isinstance(reference, Folder):
         folder = Copy("folder", reference.path, scan(reference.path), pristine=False)
@@ -60,15 +64,13 @@ def survey_disks(
 def consult_source(
     inventory: Inventory, places: Places, access: Access, refresh: bool
 ) -> Inventory:
-    """Ask the Hub or the bucket, but only if what lies on disk does not do."""
-    if not (remote := inventory.remote):
+    """Asks the Hub or the bucket for its listing, if files are missing or `refresh` is set."""
+    remote = inventory.remote
+    if not remote:
         return inventory
     refresh = refresh and not COMMIT.fullmatch(remote.revision)
-    if (
-        inventory.commit
-        and not refresh
-        and (inventory.findings.refused or not inventory.findings.faults)
-    ):
+    download_would_help = inventory.findings.faults and not inventory.findings.refused
+    if inventory.commit and not refresh and not download_would_help:
         return inventory
     try:
         source = open_source(remote, access)
@@ -77,27 +79,25 @@ def consult_source(
         return replace(inventory, obstacle=error)
     if inventory.needs.weights and inventory.wants_weights and only_gguf(listing.files):
         raise gguf_refusal(remote)
-    inventory = look_again(
-        replace(inventory, source=source, listing=listing, followed=followed), places
-    )
+    inventory = replace(inventory, source=source, listing=listing, followed=followed)
+    inventory = look_again(inventory, places)
     _refuse_to_mix(inventory)
     return inventory
 
 
 def look_again(inventory: Inventory, places: Places) -> Inventory:
+    """Surveys the disks again at the listing's commit, and updates the missing files."""
     assert inventory.remote and inventory.listing
     listing = inventory.listing
-    expected = listing.files.keys() & inventory.files.names.union(
-        file.name for file in inventory.missing
-    )
-    inventory = _at_commit(
-        inventory, CachedRepo(places, inventory.remote), listing.commit, expected
-    )
+    missing = {file.name for file in inventory.missing}
+    expected = listing.files.keys() & (inventory.files.names | missing)
+    cached = CachedRepo(places, inventory.remote)
+    inventory = _at_commit(inventory, cached, listing.commit, expected)
     return replace(inventory, missing=_still_missing(inventory, listing))
 
 
 def with_promises(inventory: Inventory) -> Inventory:
-    """Has as its findings the faults that will remain once the missing files have come."""
+    """Checks the model as if the missing files had arrived, so that only lasting faults remain."""
     if not inventory.missing:
         return inventory
     promised = [file.name for file in inventory.missing]
@@ -107,9 +107,12 @@ def with_promises(inventory: Inventory) -> Inventory:
         promised=promised,
         hashes=inventory.files.hashes,
     )
-    return replace(
-        inventory, findings=check_files(files, inventory.needs, inventory.reference.name)
-    )
+    return _checked_against(inventory, files)
+
+
+def _checked_against(inventory: Inventory, files: FileSet) -> Inventory:
+    findings = check_files(files, inventory.needs, inventory.reference.name)
+    return replace(inventory, findings=findings)
 
 
 def _at_commit(
@@ -117,9 +120,9 @@ def _at_commit(
 ) -> Inventory:
     copies = cached.copies(commit, expected)
     listed = inventory.listing.files if inventory.listing else cached.recorded_files(commit)
-    sizes = (
-        {name: file.size for name, file in listed.items()} if listed or inventory.listing else None
-    )
+    sizes = None
+    if listed or inventory.listing:
+        sizes = {name: file.size for name, file in listed.items()}
     hashes = replace(inventory.files.hashes, listed={n: f for n, f in listed.items() if f.digest})
     if not inventory.wants_weights:
         # The origin's weights must not displace, or be loaded along with, the folder's own.
@@ -128,7 +131,7 @@ def _at_commit(
     files = FileSet([*own, *copies], sizes=sizes, absent=cached.absent(commit), hashes=hashes)
     findings = check_files(files, inventory.needs, inventory.reference.name)
     inventory = replace(inventory, commit=commit, files=files, findings=findings)
-    # The check asks for no file that only the model's own code opens.
+    # `check_files` does not know the files that only the model's own code opens.
     for name in sorted(needed_names(inventory) - findings.used):
         if files.problem(name) == CHANGED:
             findings.faults.append(Fault(name, CHANGED, fallback="Starting without it."))
@@ -136,22 +139,24 @@ def _at_commit(
 
 
 def needed_names(inventory: Inventory) -> set[str]:
-    """The files on disk that the engine may read: those that a download would have brought."""
+    """Returns the files on disk that the engine may read: those that a download would fetch."""
     sizes, findings = inventory.files.sizes or {}, inventory.findings
     on_disk = {name: RemoteFile(name, sizes.get(name, 0), "", "") for name in inventory.files.names}
     chosen = select_files(Listing("", on_disk), inventory.needs, prefer=[findings.weight_format])
-    # Which of the weights at the top make the model, the check knows better.
+    # For weight files at the top level, `check_files` knows better which ones are used.
     extras = {f.name for f in chosen if "/" in f.name or not f.name.endswith(_MAIN_WEIGHTS)}
     return (findings.used | extras) - findings.hidden
 
 
 def _choose_cached(inventory: Inventory, cached: CachedRepo) -> Inventory:
+    """Chooses the cached commit to use. A usable one is preferred, then the most complete one."""
     named = []
     for commit in filter(cached.copies, cached.named_commits()):
         named.append(_at_commit(inventory, cached, commit))
         if not named[-1].findings.faults:
             break
-    if usable := [each for each in named if not each.findings.blocking]:
+    usable = [each for each in named if not each.findings.blocking]
+    if usable:
         return usable[0]
     unnamed = [
         _at_commit(inventory, cached, c) for c in cached.unnamed_commits() if cached.copies(c)
@@ -161,20 +166,22 @@ def _choose_cached(inventory: Inventory, cached: CachedRepo) -> Inventory:
         return replace(inventory, ambiguous=tuple(str(each.commit) for each in guesses))
     if guesses:
         return guesses[0]
-    # A snapshot named after its branch has no commit at which it could be completed.
+    # A snapshot folder that is named after a branch cannot be completed, because its commit is
+    # unknown.
     partial = [each for each in named if COMMIT.fullmatch(each.commit or "")]
     partial = partial or (unnamed if len(unnamed) == 1 else [])
     return max(partial, key=lambda each: len(each.files.names), default=inventory)
 
 
 def _list(source: Source, remote: Remote, cached_commit: str | None) -> tuple[Listing, bool]:
-    """Also returns whether the listing is of what the revision means today."""
+    """Returns the listing, and whether it is of the revision's latest commit."""
     if cached_commit and COMMIT.fullmatch(cached_commit):
         try:
             listing = source.list(cached_commit)
             return listing, listing.commit != cached_commit
         except WorkerError as error:
-            # A squashed history loses the cached commit. The branch is then fetched anew.
+            # If the repo's history was squashed, the cached commit is gone. The branch is then
+            # listed instead.
             if error.code != Code.REVISION_NOT_FOUND or cached_commit == remote.revision:
                 raise
     return source.list(remote.revision), True
@@ -195,6 +202,8 @@ def _still_missing(inventory: Inventory, listing: Listing) -> list[RemoteFile]:
 
 
 def _refuse_to_mix(inventory: Inventory) -> None:
+    """Raises WorkerError if a folder would be completed with the weights of another model."""
+
     def proof(name: str, path: Path) -> bool | None:
         if inventory.source and inventory.listing and name in inventory.listing.files:
             return matches(inventory.source, inventory.listing.files[name], path)
@@ -209,14 +218,11 @@ def _not_weights(name: str) -> bool:
 
 
 def read_config(inventory: Inventory, name: str) -> dict[str, Any]:
-    """From disk, or else from the source, with nothing written. Empty if neither has it."""
+    """Reads a JSON file from disk, or else from the source. Returns {} if neither has it."""
     if inventory.files.path(name) or not (inventory.source and inventory.listing):
         return inventory.files.mapping(name)
-    source, commit, file = (
-        inventory.source,
-        inventory.listing.commit,
-        inventory.listing.files.get(name),
-    )
+    source, commit = inventory.source, inventory.listing.commit
+    file = inventory.listing.files.get(name)
     if file is None or not 0 < file.size <= _LARGEST_CONFIG_BYTES:
         return {}
     data = retrying(lambda: b"".join(source.read(file, commit, 0, file.size)))
@@ -224,7 +230,7 @@ def read_config(inventory: Inventory, name: str) -> dict[str, Any]:
 
 
 def with_remote_config(inventory: Inventory) -> Inventory:
-    """Also judges a config that is yet to be fetched, from a copy that does not last."""
+    """Checks a config.json that is not on disk yet, by reading it into a temporary folder."""
     coming = [file.name for file in inventory.missing]
     if not inventory.needs.config or "config.json" not in coming:
         return inventory
@@ -243,6 +249,4 @@ def with_remote_config(inventory: Inventory) -> Inventory:
             promised=coming,
             hashes=inventory.files.hashes,
         )
-        return replace(
-            inventory, findings=check_files(files, inventory.needs, inventory.reference.name)
-        )
+        return _checked_against(inventory, files)

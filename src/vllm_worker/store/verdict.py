@@ -1,4 +1,4 @@
-"""What is wrong with an inventory, in words for the model's owner."""
+"""Turns the faults in an inventory into an error and warnings for the model's owner."""
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
@@ -24,16 +24,15 @@ def warnings_of(inventory: Inventory) -> list[str]:
 
 
 def inventory_error(inventory: Inventory) -> WorkerError | None:
-    """Why the engine cannot be started on the files as they are now."""
+    """Returns the reason why the engine cannot start on these files, or None if it can."""
     faults, obstacle = inventory.findings.blocking, inventory.obstacle
     if not faults:
         return None
     if inventory.needs.weights and inventory.folder and only_gguf(inventory.files.names):
         return gguf_refusal(inventory.reference)
     if obstacle and inventory.ambiguous:
-        message = (
-            f"The caches hold {inventory.remote} at {' and '.join(inventory.ambiguous)}, with no"
-        )
+        commits = " and ".join(inventory.ambiguous)
+        message = f"The caches hold {inventory.remote} at {commits}, with no"
         message += f" ref to say which is meant. {obstacle.code}: the source cannot be asked."
         hint = "Set the revision (MODEL_REVISION) to one of these commits."
         return WorkerError(Code.REVISION_AMBIGUOUS, message, hint, obstacle.blame)
@@ -50,12 +49,10 @@ def inventory_error(inventory: Inventory) -> WorkerError | None:
         )
     hint = "The source itself is at fault: use another revision or repo, or upload the file."
     subject = f"{inventory.reference} at {inventory.commit} cannot be used"
-    if (
-        inventory.listing
-        and not inventory.findings.weights
-        and (nested := nested_model(inventory.listing.files))
-    ):
-        hint = _guess(inventory.reference, nested)
+    if inventory.listing and not inventory.findings.weights:
+        nested = nested_model(inventory.listing.files)
+        if nested:
+            hint = _guess(inventory.reference, nested)
     if not inventory.listing:
         hint = "Missing files are fetched once the other faults are mended."
     return faults_error(subject, faults, hint, Blame.DEPLOYMENT)
@@ -69,7 +66,8 @@ def _cannot_complete(inventory: Inventory, obstacle: WorkerError) -> WorkerError
     message += "offline mode is on." if offline else obstacle.message
     if obstacle.blame is Blame.DEPLOYMENT and not offline:
         return obstacle.copy(message=message)
-    # Another host's cache may be whole. A folder is the same everywhere.
+    # Another host's cache may be complete, so a retry there can help. A folder is the same on every
+    # host.
     blame = obstacle.blame if inventory.folder else Blame.HOST
     return WorkerError(Code.MODEL_INCOMPLETE, message, obstacle.hint, blame)
 
@@ -84,14 +82,19 @@ def _folder_subject(inventory: Inventory, own: Copy) -> str:
 
 
 def _guess(parent: object, nested: str) -> str:
-    """A folder that the owner named, and not a trainer, may be another customer's."""
+    """Suggests a subfolder.
+
+    Callers may see a name such as checkpoint-500. Any other name may identify another customer, so
+    only the owner sees it.
+    """
     guess = f"Did you mean {parent}/{nested}?"
     return guess if nested.removeprefix("checkpoint-").isdecimal() else owner_only(guess)
 
 
 def _folder_hint(inventory: Inventory, own: Copy) -> str:
     names, folder = own.names, own.folder
-    if (nested := nested_model(names)) and not inventory.findings.weights:
+    nested = nested_model(names)
+    if nested and not inventory.findings.weights:
         return _guess(folder, nested)
     if any("Git LFS" in fault.problem for fault in inventory.findings.blocking):
         return "Run `git lfs pull` in the folder, or set MODEL_ORIGIN to where it came from."

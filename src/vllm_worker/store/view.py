@@ -1,4 +1,8 @@
-"""The folder of links that the engine is given, and the fingerprint that names a plain folder."""
+"""Writes a view, which is the folder of links that the engine reads.
+
+A view of a repo is named after its commit. A plain folder has no commit, so its view is named after
+a fingerprint of its files.
+"""
 
 import fcntl
 import hashlib
@@ -21,27 +25,30 @@ def _sample(path: Path) -> bytes:
         size = os.fstat(file.fileno()).st_size
         if size <= _READ_WHOLE:
             return hashlib.sha256(file.read()).digest()
-        # Two fine-tunes share their sizes and headers, so the data itself has to be sampled.
+        # Two fine-tunes of one model have the same sizes and headers, so the data must be sampled.
         offsets = ((size - _SAMPLE_SIZE) * step // (_SAMPLES - 1) for step in range(_SAMPLES))
         samples = b"".join(os.pread(file.fileno(), _SAMPLE_SIZE, offset) for offset in offsets)
         return hashlib.sha256(b"%d\0%s" % (size, samples)).digest()
 
 
 def fingerprint(files: Mapping[str, Path]) -> str:
-    """Made of names and content alone, so a copy on another disk has the same one."""
+    """Hashes the files' names and samples of their content.
+
+    The paths are left out, so a copy on another disk has the same fingerprint.
+    """
     names, digest = sorted(files), hashlib.sha256()
     with ThreadPoolExecutor(8) as pool:
-        for name, sample in zip(
-            names, pool.map(_sample, map(files.__getitem__, names)), strict=True
-        ):
+        samples = pool.map(_sample, [files[name] for name in names])
+        for name, sample in zip(names, samples, strict=True):
             digest.update(os.fsencode(name) + b"\0" + sample)
     return digest.hexdigest()[:40]
 
 
 def claim_view(local_dir: Path, view: Path, folder: Path, origin_commit: str | None) -> Path:
-    """The view that is this folder's alone. Samples cannot tell every two folders apart.
+    """Returns a path for the view that no other folder on this machine uses.
 
-    The first folder with a fingerprint gets `view`, the path that it has on any other machine.
+    Two different folders can have the same fingerprint, because it is made of samples. The first of
+    them gets `view`, which is the same path on every machine. Any other gets a suffix.
     """
     owner = f"{origin_commit or '-'} {os.path.realpath(folder)}"
     owner_id = hashlib.sha256(os.fsencode(owner)).hexdigest()[:16]
@@ -49,7 +56,7 @@ def claim_view(local_dir: Path, view: Path, folder: Path, origin_commit: str | N
     record = local_dir / _OWNERS / view.relative_to(local_dir / VIEWS)
     record.parent.mkdir(parents=True, exist_ok=True)
     with record.open("a+b") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)  # this is local disk, where locks hold
+        fcntl.flock(file, fcntl.LOCK_EX)  # locks are reliable on local disk
         file.seek(0)
         first = os.fsdecode(file.read())
         if first == owner:
@@ -62,7 +69,7 @@ def claim_view(local_dir: Path, view: Path, folder: Path, origin_commit: str | N
 
 
 def build_view(view: Path, links: Mapping[str, Path], texts: Mapping[str, bytes]) -> None:
-    """Updated file by file, so that an engine already reading it never finds a gap."""
+    """Updates the view file by file, so that an engine that is reading it never misses a file."""
     view.mkdir(parents=True, exist_ok=True)
     for name, target in links.items():
         if name not in texts:

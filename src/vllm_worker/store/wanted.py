@@ -1,4 +1,4 @@
-"""Which models, tokenizers, adapters and drafts vLLM's flags name, and what each must hold."""
+"""Lists the models, tokenizers, adapters and draft models that vLLM's flags name."""
 
 import logging
 import os
@@ -17,7 +17,8 @@ logger = logging.getLogger(__name__)
 
 _STREAMING_LOADERS = ("runai_streamer", "runai_streamer_sharded", "tensorizer")
 _WEIGHTS_ELSEWHERE = ("dummy", "ipc_cache")
-# For these methods of speculation, "model" names the method or a class.
+# These methods of speculative decoding have no draft model. Their "model" names the method or a
+# class.
 _WITHOUT_DRAFT = (
     "ngram",
     "ngram_gpu",
@@ -42,6 +43,7 @@ class Wanted:
         return parse_reference(self.name, self.revision)
 
     def origin_reference(self) -> Remote | None:
+        """Returns MODEL_ORIGIN as a reference, and warns if it or the revision is not used."""
         if not self.origin:
             if self.revision not in (None, "main") and not isinstance(self.reference(), HubRepo):
                 logger.warning(
@@ -60,6 +62,7 @@ class Wanted:
 
 
 def left_to_vllm(name: str, load_format: str, modelscope: bool) -> bool:
+    """Whether vLLM reads this model itself, from ModelScope or by streaming it from a bucket."""
     scheme = name.partition("://")[0].lower() if "://" in name else None
     if scheme is None:
         return modelscope and not os.path.isdir(name)
@@ -74,6 +77,7 @@ def wanted_models(
     ignored = flags.get(FlagName.IGNORE_PATTERNS) or ()
     on_hub = not os.path.isdir(name) and "://" not in name
     custom = flags.get(FlagName.CONFIG_FORMAT) not in (None, "auto", "hf", "mistral")
+    has_own_classes = bool(flags.get(FlagName.MODEL_CLASS_OVERRIDES))
     common = Needs(
         tokenizer=False,
         processor=False,
@@ -81,13 +85,11 @@ def wanted_models(
         weights=load_format not in _WEIGHTS_ELSEWHERE,
         trust_remote_code=bool(flags.get(FlagName.TRUST_REMOTE_CODE)),
         code_revision=flags.get(FlagName.CODE_REVISION),
-        architectures=frozenset()
-        if flags.get(FlagName.MODEL_CLASS_OVERRIDES)
-        else facts.architectures,
+        architectures=frozenset() if has_own_classes else facts.architectures,
         model_types=facts.model_types,
     )
 
-    # The model's revision is its tokenizer's too, but means nothing in another repo.
+    # The model's revision also applies to its tokenizer, unless that comes from another repo.
     tokenizer = flags.get(FlagName.TOKENIZER) or name
     same_repo = tokenizer == name or (on_hub and tokenizer.lower() == name.lower())
     tokenizer_revision = flags.get(FlagName.TOKENIZER_REVISION) or (revision if same_repo else None)
@@ -111,7 +113,8 @@ def wanted_models(
     if separate and tokenizes:
         needs = replace(common, role="tokenizer", config=False, weights=False, tokenizer=True)
         wanted.append(Wanted("tokenizer", tokenizer, tokenizer_revision, needs))
-    if config := flags.get(FlagName.HF_CONFIG_PATH):
+    config = flags.get(FlagName.HF_CONFIG_PATH)
+    if config:
         wanted.append(
             Wanted("hf_config_path", config, None, replace(common, role="config", weights=False))
         )
@@ -120,7 +123,7 @@ def wanted_models(
     speculation = flags.get(FlagName.SPECULATIVE_CONFIG) or {}
     draft, draft_revision = speculation.get("model"), speculation.get("revision")
     is_method = draft in _WITHOUT_DRAFT or speculation.get("method") in _WITHOUT_DRAFT
-    # A model with its own prediction layers (MTP) names itself.
+    # A model with multi-token prediction (MTP) layers names itself as the draft model.
     if draft and not is_method and (draft != name or draft_revision):
         needs = replace(common, role="draft", code_revision=speculation.get("code_revision"))
         wanted.append(Wanted("draft", draft, draft_revision, needs))

@@ -1,1 +1,1 @@
-"""Where files are, and where new ones go."""
+"""The caches on disk: finding a model's files in them, and writing new files to them."""

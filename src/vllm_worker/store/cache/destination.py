@@ -1,4 +1,4 @@
-"""Where fetched files are put: a Hub cache, or a plain folder."""
+"""The two places that downloaded files are written to: a Hub cache and a plain folder."""
 
 import contextlib
 import errno
@@ -26,16 +26,24 @@ _NO_SYMLINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
 
 class Destination(Protocol):
     root: Path
-    scratch: Path  # for private files; on the same file system, so that a rename publishes them
+    scratch: Path  # for unfinished files; on the same file system as their final place
     leases: Path
 
-    def holds(self, file: RemoteFile) -> bool: ...
-    def publish(self, file: RemoteFile, verified: Path) -> None: ...
-    def mark_verified(self, file: RemoteFile, checksum: Checksum) -> None: ...
+    def holds(self, file: RemoteFile) -> bool:
+        """Whether the file is here already, with no known damage."""
+
+    def publish(self, file: RemoteFile, verified: Path) -> None:
+        """Moves a finished download to its final place."""
+
+    def mark_verified(self, file: RemoteFile, checksum: Checksum) -> None:
+        """Notes that the file's checksum was right, so that later starts need not hash it."""
+
     def path_of(self, file: RemoteFile) -> Path: ...
 
 
 class CacheDestination:
+    """One commit of one repo, in a folder with huggingface_hub's cache layout."""
+
     def __init__(self, cache: Cache, remote: Remote, listing: Listing, markers: Markers) -> None:
         self._hashes = Hashes(markers, listing.files)
         name = f"models--{remote.name}"
@@ -49,10 +57,12 @@ class CacheDestination:
         self.leases = cache.root / ".locks" / name.lower()
 
     def open(self) -> None:
+        """Creates the snapshot's folder and saves the listing."""
         self._snapshot.mkdir(parents=True, exist_ok=True)
         save_listing(self._repo, self._listing)
         if self._revision != DEFAULT_REVISION:
-            # A snapshot that no ref explains would later be taken for the default branch.
+            # Without a ref that points to it, this snapshot would later be taken for the default
+            # branch.
             write_atomically(self._repo / "refs" / self._listing.commit, self._listing.commit)
 
     def record_revision(self) -> None:
@@ -60,6 +70,7 @@ class CacheDestination:
             write_atomically(self._repo / "refs" / self._revision, self._listing.commit)
 
     def lacking(self, files: list[RemoteFile]) -> list[RemoteFile]:
+        """Returns those of the files that are absent or damaged here."""
         return [
             file
             for file in files
@@ -68,7 +79,7 @@ class CacheDestination:
         ]
 
     def holds(self, file: RemoteFile) -> bool:
-        """Also true if another commit left the same content here; it is then linked."""
+        """If another commit has a blob with the same content, links to it and returns True."""
         if not self.lacking([file]):
             return True
         if find_damage(file.name, self.scratch / file.blob, file.size):
@@ -82,7 +93,7 @@ class CacheDestination:
         if _takes_links(verified.parent):
             move_into_place(verified, self.scratch / file.blob)
             self._link(file)
-        else:  # not by way of a blob, which a waiting worker would start to move as well
+        else:  # no blob is made, because a waiting worker would try to move it too
             self.path_of(file).parent.mkdir(parents=True, exist_ok=True)
             move_into_place(verified, self.path_of(file))
 
@@ -94,7 +105,9 @@ class CacheDestination:
         return self._snapshot / file.name
 
     def _keep_edit(self, file: RemoteFile) -> None:
-        """A text that is about to be replaced may be someone's work rather than damage."""
+        """Saves a copy of a text file that is about to be replaced, since someone may have edited
+        it.
+        """
         path = self.path_of(file)
         kept = self._repo / RECORDS / "replaced" / self._listing.commit / file.name
         if not is_text(file.name) or find_damage(file.name, path):
@@ -126,7 +139,11 @@ def _takes_links(private_folder: Path) -> bool:
 
 
 class FolderDestination:
-    """Plain files. A hidden record per file tells a current one from another of the same size."""
+    """A folder of plain files.
+
+    A hidden record names each file's blob. It distinguishes the current file from an older one of
+    the same size.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.root = folder
@@ -156,13 +173,14 @@ class FolderDestination:
         Markers().note_fetched(known_file(self.path_of(file), checksum, self.root, file.blob))
 
     def is_verified(self, file: RemoteFile) -> bool:
-        if not (checksum := noted_checksum(self.root, file.blob)):
+        checksum = noted_checksum(self.root, file.blob)
+        if not checksum:
             return False
         known = known_file(self.path_of(file), checksum, self.root, file.blob)
         return Markers().recall(known, stamp_of(known.path)) is True
 
     def drop_outdated(self, wanted: list[RemoteFile]) -> None:
-        """Remove what an earlier run fetched of another revision, so that two are never mixed."""
+        """Removes the files that an earlier run fetched from another revision."""
         current = {file.name: file.blob for file in wanted}
         for name in scan(self._records):
             if read_text(self._records / name) != current.get(name):

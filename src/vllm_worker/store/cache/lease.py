@@ -1,7 +1,9 @@
-"""A note that says "I am fetching this". Where a rename is atomic, it only saves work.
+"""A lease: a small file that tells other workers "I am fetching this", so that they wait.
 
-File locks are not trusted across hosts, and a frozen holder would keep one for ever. So the holder
-rewrites a file while it makes headway, and a waiter takes over when it stops changing.
+Where a rename is atomic, a lease only saves work, and correctness does not depend on it. File locks
+are not used, because they are unreliable across hosts and a frozen worker would hold one forever.
+Instead, the holder rewrites the lease while it makes progress, and a waiting worker takes over when
+the lease stops changing.
 """
 
 import contextlib
@@ -11,7 +13,6 @@ import os
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from vllm_worker.system.disk import read_text, remove, write_atomically
 from vllm_worker.system.processes import has_ended, process_mark
@@ -25,7 +26,7 @@ _LOG_EVERY = 10
 _FORMAT_VERSION = 1
 
 
-def _field(note: str | None, name: str) -> Any:
+def _field(note: str | None, name: str) -> object:
     try:
         return json.loads(note or "")[name]
     except (ValueError, LookupError, TypeError):
@@ -42,7 +43,11 @@ class Lease:
     def acquire(
         self, done: Callable[[], bool], on_pace: Callable[[float], None] = lambda _: None
     ) -> None:
-        """Return when it is our turn, when the work is `done`, or when leases do not work here."""
+        """Waits until this worker holds the lease, or until `done` returns True.
+
+        It also returns if the lease cannot be written. While it waits, `on_pace` is given the
+        holder's estimate of the seconds left.
+        """
         seen, next_log = None, 0.0
         began = changed_at = time.monotonic()
         with contextlib.suppress(OSError):
@@ -58,13 +63,16 @@ class Lease:
                 elif now >= next_log:
                     status = _field(note, "status") or "starting"
                     logger.info("Waiting for another worker to fetch %s: %s", self._subject, status)
-                    if isinstance(seconds_left := _field(note, "seconds_left"), int | float):
+                    seconds_left = _field(note, "seconds_left")
+                    if isinstance(seconds_left, int | float):
                         on_pace(seconds_left)
                     next_log = now + _LOG_EVERY
                 time.sleep(min(max(_POLL, (now - began) / 5), _SLOWEST_POLL))
 
     def renew(self, steps: int, status: str, seconds_left: float | None = None) -> None:
-        # The estimate changes in a stall too, and waiters must see a stalled note stand still.
+        """Rewrites the lease if `steps` has changed."""
+        # The estimate changes during a stall too. The file must not, or others would never take
+        # over.
         if steps != self._steps and self._is_ours():
             self._steps = steps
             with contextlib.suppress(OSError):
@@ -85,7 +93,7 @@ class Lease:
         return json.dumps({"format_version": _FORMAT_VERSION, **note})
 
     def _is_ours(self) -> bool:
-        return bool(_field(read_text(self._path), "owner") == self._owner)
+        return _field(read_text(self._path), "owner") == self._owner
 
     def _create(self) -> bool:
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -95,12 +103,13 @@ class Lease:
         except FileExistsError:
             return False
         except OSError:
-            remove(self._path)  # on a full disk it is left empty, and others would wait on it
+            remove(self._path)  # a full disk leaves an empty file, which others would wait for
             raise
         return True
 
     def _long_abandoned(self) -> bool:
-        # Clocks differ between hosts, hence the margin. A wrong guess costs one more download.
+        # The margin is wide because clocks differ between hosts. A wrong guess costs one more
+        # download.
         try:
             return time.time() - self._path.stat().st_mtime > 10 * STALE_AFTER
         except FileNotFoundError:
@@ -108,7 +117,8 @@ class Lease:
 
     def _take_over(self) -> bool:
         write_atomically(self._path, self._note())
-        time.sleep(3 * _POLL)  # of several waiters that take over at once, the last one wins
-        if won := self._is_ours():
+        time.sleep(3 * _POLL)  # if several workers take over at once, the last writer wins
+        won = self._is_ours()
+        if won:
             logger.warning("The worker that was fetching %s stopped; taking over.", self._subject)
         return won

@@ -1,7 +1,8 @@
-"""A file in mid-download: a private folder with its bytes and a record of how far each piece is.
+"""An unfinished download: a private folder with the file's bytes and a record of the progress.
 
-Nothing here takes or removes what another worker may still be writing. On a volume that is backed
-by objects, a live download looks exactly like an abandoned one.
+Another worker's unfinished download is taken over only if its process is known to have ended.
+Otherwise its bytes are copied, because on a volume that is backed by an object store a live
+download looks exactly like an abandoned one.
 """
 
 import contextlib
@@ -22,10 +23,13 @@ _ABANDONED_SECONDS = 24 * 3600
 
 class Partial:
     def __init__(self, scratch: Path, file: RemoteFile, *, resume: bool) -> None:
+        """With `resume`, starts from the most advanced earlier download of the file, if there is
+        one.
+        """
         self.folder = scratch / f".{os.urandom(8).hex()}.{file.blob}{PRIVATE_SUFFIX}"
         self.path = self.folder / _DATA
         self.spans = [range(at, min(at + PIECE, file.size)) for at in range(0, file.size, PIECE)]
-        self.done = [0] * len(self.spans)  # bytes, from the start of each span
+        self.done = [0] * len(self.spans)  # the bytes received, from the start of each span
         others = partials_of(scratch, file) if resume else []
         best = max(others, key=lambda other: sum(self._recorded(other)), default=None)
         if best and _is_free(best):
@@ -52,12 +56,16 @@ class Partial:
                 self.done[index] = os.pwrite(self.descriptor, data, start)
 
     def record(self) -> None:
-        """Written in place: a torn record only costs a checksum that fails."""
+        """Saves the progress.
+
+        The write is not atomic. A half-written record only leads to a wrong checksum and a new
+        download.
+        """
         with contextlib.suppress(OSError):
             descriptor = os.open(self.folder / _RECORD, os.O_WRONLY | os.O_CREAT, 0o666)
             with open(descriptor, "wb") as file:
                 file.write(struct.pack(f"<{len(self.done)}I", *self.done))
-            os.utime(self.folder)  # release 0.1.0 sweeps away what is 30 s old
+            os.utime(self.folder)  # `sweep` takes the folder's time for its last activity
 
     def close(self) -> None:
         if self.descriptor >= 0:
@@ -65,6 +73,7 @@ class Partial:
             os.close(descriptor)
 
     def leave(self, *, keep: bool) -> None:
+        """Closes the file, and either keeps it for a later download to resume or deletes it."""
         with contextlib.suppress(OSError):
             self.close()
         if keep and any(self.done):
@@ -83,6 +92,7 @@ def partials_of(scratch: Path, file: RemoteFile) -> list[Path]:
 
 
 def _is_free(folder: Path) -> bool:
+    """Whether the worker that wrote this unfinished download has left it or has ended."""
     names = {path.name for path in list_folder(folder)}
     if _OWNER not in names:
         return _RECORD in names
@@ -90,7 +100,7 @@ def _is_free(folder: Path) -> bool:
 
 
 def bytes_on_disk(scratch: Path, files: list[RemoteFile]) -> int:
-    """The room that these files' own partial downloads take, and will give back."""
+    """Returns the space taken by abandoned downloads of these files, which is reused."""
     blobs, total = {file.blob for file in files}, 0
     for path in _privates(scratch):
         if blobs.intersection(path.name.split(".")) and _is_free(path):
@@ -100,7 +110,10 @@ def bytes_on_disk(scratch: Path, files: list[RemoteFile]) -> int:
 
 
 def sweep(scratch: Path, is_useless: Callable[[str | None, float], bool]) -> None:
-    """`is_useless` gets the blob that a leftover is a part of, if it says, and its age."""
+    """Removes unfinished downloads that are a day old, or for which `is_useless` returns True.
+
+    `is_useless` is given the name of the blob, if that is known, and the age in seconds.
+    """
     for path in _privates(scratch):
         blob = path.name.removesuffix(PRIVATE_SUFFIX)[1:].partition(".")[2] or None
         with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""The caches to look in, and the order in which new files are offered to them."""
+"""Lists the caches that are searched for a model, and those that downloads are written to."""
 
 import os
 from collections.abc import Mapping
@@ -39,7 +39,7 @@ class Places:
     on_platform: bool = False
 
     def can_write(self, path: Path) -> bool:
-        # With no volume attached, creating its mount point would only disguise the local disk.
+        # If no volume is attached, creating its mount point would write to the container's disk.
         unmounted = path.is_relative_to(self.base_path) and not os.path.isdir(self.base_path)
         return not unmounted and looks_writable(path)
 
@@ -47,11 +47,14 @@ class Places:
         return [cache for cache in self.targets if self.can_write(cache.root)]
 
     def has_only_the_fallback(self) -> bool:
-        """Neither the volume nor a cache that the user named can take a download."""
+        """Whether downloads can go only to local disk, and not to a volume or another cache."""
         return all(cache.label == _FALLBACK for cache in self.writable_targets())
 
     def for_filling(self) -> "Places":
-        """Filling a volume must neither count on this machine's disk nor fall back to it."""
+        """Returns the places for `vllm-worker fetch`, which uses only the first writable cache.
+
+        Workers will not see this machine's other disks, so files there must not count as fetched.
+        """
         first = self.writable_targets()[:1]
         if not first or first[0].root.is_relative_to(self.local_dir):
             return self
@@ -93,14 +96,15 @@ def find_places(
     base_path, local_dir = _path(str(base_path)), _path(str(local_dir))
     baked = Cache("image", _path(environ.get("BAKED_MODEL_DIR") or str(BAKED_ROOT)))
     if bake:
-        # A copy anywhere else would not be in the image.
+        # Only this cache ends up in the image, so no other is searched.
         return Places((baked,), (baked,), local_dir, base_path, platform_store=None)
     local = Cache(_FALLBACK, local_dir / "hub")
     sealed = Cache(_FALLBACK, read_only_local_dir / "hub") if read_only_local_dir else None
     volume = Cache("volume", base_path / "huggingface-cache" / "hub")
     chosen = Cache("DOWNLOAD_DIR", _path(download_dir)) if download_dir else None
     configured = None
-    if named := _configured_cache(environ):
+    named = _configured_cache(environ)
+    if named:
         root = _path(named)
         configured = Cache("volume" if root.is_relative_to(base_path) else "HF cache", root)
     # worker-vllm's images set HF_HOME to the hub folder, so some tools wrote one level deeper.
@@ -116,7 +120,7 @@ def find_places(
 
 
 def writable_environment(places: Places, environ: Mapping[str, str]) -> dict[str, str]:
-    """Variables that keep the libraries' own writes off read-only disks."""
+    """Returns the variables that redirect the libraries' caches away from read-only disks."""
     home = _path(environ.get("HF_HOME") or str(_default_home(environ)))
     hub = next((c.root for c in places.writable_targets()), places.local_dir / "hub")
     changes = {
@@ -125,10 +129,11 @@ def writable_environment(places: Places, environ: Mapping[str, str]) -> dict[str
         "HF_TOKEN_PATH": environ.get("HF_TOKEN_PATH") or str(home / "token"),
     }
     current = {**environ, "HF_HOME": str(home)}
-    # These two are written without care for other writers, so they stay off a shared HF_HOME.
+    # These two caches are not safe for several writers, so they are kept out of a shared HF_HOME.
     always_set = ("HF_MODULES_CACHE", "HF_XET_CACHE")
     for name in (*always_set, *_OTHER_CACHES):
         value = current.get(name)
-        if not places.can_write(_path(value)) if value else name in always_set:
+        must_move = not places.can_write(_path(value)) if value else name in always_set
+        if must_move:
             changes[name] = str(places.local_dir / name.lower().replace("_", "-"))
     return changes

@@ -1,4 +1,4 @@
-"""Find the copies of a repo in every cache, and the commit that a revision stands for there."""
+"""Finds a repo's snapshots in all caches, and the commit that a revision points to there."""
 
 import os
 import re
@@ -16,9 +16,9 @@ PLATFORM_LABEL = "platform store"
 
 
 def _children_named(folder: Path, name: str) -> list[Path]:
-    """Matches in any letter case, the exact spelling first."""
+    """Returns the entries called `name` in any letter case, with the exact spelling first."""
     found = [path for path in list_folder(folder) if path.name.lower() == name.lower()]
-    if not found and os.path.isdir(folder / name):  # the listing is stale
+    if not found and os.path.isdir(folder / name):  # the volume's directory listing is stale
         return [folder / name]
     return sorted(found, key=lambda path: path.name != name)
 
@@ -28,8 +28,8 @@ def repo_dirs(cache: Cache, remote: Remote) -> list[Path]:
 
 
 @dataclass(frozen=True)
-class _Shelf:
-    """One repo in one cache."""
+class _RepoFolder:
+    """The folder of one repo in one cache."""
 
     label: str
     folder: Path
@@ -38,7 +38,7 @@ class _Shelf:
     refs: dict[str, str]
 
     def snapshot(self, commit: str) -> Path | None:
-        if self.cache and COMMIT.fullmatch(commit):  # even if a stale listing lacks it
+        if self.cache and COMMIT.fullmatch(commit):  # even if a stale directory listing lacks it
             return self.folder / "snapshots" / commit
         return self.snapshots.get(commit)
 
@@ -49,18 +49,18 @@ class _Shelf:
             return 0
 
 
-def _shelf(label: str, folder: Path, cache: Cache | None) -> _Shelf:
+def _read_repo_folder(label: str, folder: Path, cache: Cache | None) -> _RepoFolder:
     nested = cache is not None or os.path.isdir(folder / "snapshots")
     snapshots = {p.name: p for p in list_folder(folder / "snapshots" if nested else folder)}
     refs = {n: (read_text(folder / "refs" / n) or "").strip() for n in scan(folder / "refs")}
-    return _Shelf(label, folder, cache, snapshots, {n: c for n, c in refs.items() if c})
+    return _RepoFolder(label, folder, cache, snapshots, {n: c for n, c in refs.items() if c})
 
 
 class CachedRepo:
     def __init__(self, places: Places, remote: Remote) -> None:
         self._revision = remote.revision
-        self._shelves = [
-            _shelf(cache.label, folder, cache)
+        self._repos = [
+            _read_repo_folder(cache.label, folder, cache)
             for cache in places.caches
             for folder in repo_dirs(cache, remote)
         ]
@@ -68,77 +68,95 @@ class CachedRepo:
             folders = [places.platform_store]
             for part in remote.repo_id.split("/"):
                 folders = [child for folder in folders for child in _children_named(folder, part)]
-            self._shelves += [_shelf(PLATFORM_LABEL, folder, None) for folder in folders]
+            self._repos += [_read_repo_folder(PLATFORM_LABEL, folder, None) for folder in folders]
         if isinstance(remote, HubRepo) and remote.subfolder:
-            self._shelves = [shelf for shelf in self._shelves if shelf.label != PLATFORM_LABEL]
-            for whole in CachedRepo(places, replace(remote, subfolder=""))._shelves:
+            self._repos = [repo for repo in self._repos if repo.label != PLATFORM_LABEL]
+            for whole in CachedRepo(places, replace(remote, subfolder=""))._repos:
                 inner = {
                     commit: path / remote.subfolder for commit, path in whole.snapshots.items()
                 }
-                # Its records are of the whole repo's names, so they are not looked up.
-                self._shelves.append(_Shelf(whole.label, Path(os.devnull), None, inner, whole.refs))
+                # The whole repo's records list other file names than the subfolder's, so they must
+                # not be found.
+                self._repos.append(
+                    _RepoFolder(whole.label, Path(os.devnull), None, inner, whole.refs)
+                )
 
     def named_commits(self) -> list[str]:
-        """Snapshots known to be the revision: the image's first, then the latest recorded."""
+        """Returns the commits that are known to be the revision.
+
+        A commit that is baked into the image comes first, and then the most recently recorded one.
+        """
         revision = self._revision
         if COMMIT.fullmatch(revision):
             return [revision]
-        shelves = sorted(self._shelves, key=lambda s: (s.label != "image", s.ref_age(revision)))
-        found = [shelf.refs[revision] for shelf in shelves if revision in shelf.refs]
-        found += [revision for shelf in shelves if revision in shelf.snapshots]
+        repos = sorted(
+            self._repos, key=lambda repo: (repo.label != "image", repo.ref_age(revision))
+        )
+        found = [repo.refs[revision] for repo in repos if revision in repo.refs]
+        found += [revision for repo in repos if revision in repo.snapshots]
         if not found and re.fullmatch(r"[0-9a-f]{7,}", revision):
-            matches = {c for shelf in shelves for c in shelf.snapshots if c.startswith(revision)}
+            matches = {c for repo in repos for c in repo.snapshots if c.startswith(revision)}
             found = list(matches) if len(matches) == 1 else []
         return list(dict.fromkeys(found))
 
     def unnamed_commits(self) -> list[str]:
-        """Snapshots that no ref explains. They may stand in for the default branch only."""
+        """Returns the snapshots that no ref points to.
+
+        They may be used only for the default branch.
+        """
         if self._revision != DEFAULT_REVISION:
             return []
-        explained = {commit for shelf in self._shelves for commit in shelf.refs.values()}
+        explained = {commit for repo in self._repos for commit in repo.refs.values()}
         found = [
             commit
-            for shelf in self._shelves
-            if DEFAULT_REVISION not in shelf.refs
-            for commit in shelf.snapshots
+            for repo in self._repos
+            if DEFAULT_REVISION not in repo.refs
+            for commit in repo.snapshots
             if commit not in explained and COMMIT.fullmatch(commit)
         ]
         return list(dict.fromkeys(found))
 
     def copies(self, commit: str, expected: Collection[str] = ()) -> list[Copy]:
-        """The fullest first, so that a complete copy is used on its own."""
-        copies = [
-            Copy(shelf.label, folder, names, shelf.cache)
-            for shelf in self._shelves
-            if (folder := shelf.snapshot(commit)) and (names := scan(folder, expected))
-        ]
+        """Returns the commit's copies: the one in the image first, and then the most complete."""
+        copies = []
+        for repo in self._repos:
+            folder = repo.snapshot(commit)
+            names = scan(folder, expected) if folder else None
+            if folder and names:
+                copies.append(Copy(repo.label, folder, names, repo.cache))
         if not COMMIT.fullmatch(commit):
             # Two folders called "main" may hold different commits.
             return sorted(copies, key=lambda copy: -len(copy.names))[:1]
         return sorted(copies, key=lambda copy: (copy.label != "image", -len(copy.names)))
 
     def describe_copies(self) -> list[dict[str, object]]:
+        """Lists every snapshot of the repo, for `doctor`."""
         return [
             {
-                "label": shelf.label,
+                "label": repo.label,
                 "path": str(folder),
                 "commit": commit,
-                "refs": sorted(name for name, target in shelf.refs.items() if target == commit),
+                "refs": sorted(name for name, target in repo.refs.items() if target == commit),
                 "files": len(scan(folder)),
             }
-            for shelf in self._shelves
-            for commit, folder in shelf.snapshots.items()
+            for repo in self._repos
+            for commit, folder in repo.snapshots.items()
         ]
 
     def recorded_files(self, commit: str) -> dict[str, RemoteFile]:
-        """Every file of the commit, with its digest if any record has that. Empty if unknown."""
+        """Returns the commit's files from a saved listing, or {}.
+
+        A listing with digests is preferred.
+        """
         if not COMMIT.fullmatch(commit):
             return {}
-        found = [each.files for s in self._shelves for each in recorded_listings(s.folder, commit)]
+        found = [
+            each.files for repo in self._repos for each in recorded_listings(repo.folder, commit)
+        ]
         return max(found, key=lambda files: any(f.digest for f in files.values()), default={})
 
     def absent(self, commit: str) -> set[str]:
-        """Files that huggingface_hub has noted the repo does not have."""
+        """Returns the files that huggingface_hub has recorded as not being in the repo."""
         if not COMMIT.fullmatch(commit):
             return set()
-        return {name for s in self._shelves for name in scan(s.folder / ".no_exist" / commit)}
+        return {name for repo in self._repos for name in scan(repo.folder / ".no_exist" / commit)}

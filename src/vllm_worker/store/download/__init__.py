@@ -1,1 +1,1 @@
-"""Fetching from the Hub and from buckets."""
+"""Downloads files from the Hugging Face Hub and from buckets."""

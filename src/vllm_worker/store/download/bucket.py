@@ -1,4 +1,7 @@
-"""S3 and TOS buckets as a source. Imported only when something must be fetched."""
+"""Lists and reads the files in an S3 or TOS bucket.
+
+boto3 is slow to import, so this module is imported only when a bucket must be asked.
+"""
 
 import hashlib
 import logging
@@ -21,8 +24,8 @@ from vllm_worker.store.reference import Bucket
 
 logger = logging.getLogger(__name__)
 
-# RunPod's S3 API works out its ETags during a first listing. Meanwhile it is silent, or gives the
-# same page again.
+# RunPod's S3 API computes its ETags during the first listing. Until it is done, it does not answer,
+# or it returns the same page again.
 LISTING_SECONDS = 600.0
 _SAME_PAGE_PAUSE = 2.0
 _NO_ETAG = "modified "
@@ -46,6 +49,7 @@ class BucketSource:
         self._mismatches: dict[RemoteFile, str] = {}
 
     def list(self, revision: str) -> Listing:
+        """A bucket has no commits, so a hash of its files' names, sizes and ETags serves as one."""
         files = retries.retrying(self._list) if self._access.retry_listing else self._list()
         if not files:
             raise self._not_found()
@@ -66,7 +70,8 @@ class BucketSource:
                     files[name] = RemoteFile(name, entry["Size"], version, "etag")
                 elif name and not name.endswith("/"):
                     logger.warning("Skipping the key %r: it is not a safe path.", entry["Key"])
-            if not page.get("IsTruncated") or not (token := page.get("NextContinuationToken")):
+            token = page.get("NextContinuationToken")
+            if not page.get("IsTruncated") or not token:
                 return files
             if token in tokens:
                 if time.monotonic() > deadline:
@@ -86,7 +91,8 @@ class BucketSource:
     def read(self, file: RemoteFile, commit: str, start: int, stop: int) -> Chunks:
         request = self._address(file) | {"Range": f"bytes={start}-{stop - 1}"}
         if not file.digest.startswith(_NO_ETAG):
-            # This keeps the ranges of an object that is replaced meanwhile from being mixed.
+            # If the object is replaced during the download, its old and new bytes must not be
+            # mixed.
             request["IfMatch"] = file.digest
         reply = self._ask(self._client.get_object, **request)
         self._etags.learn(file, reply)
@@ -112,7 +118,7 @@ class BucketSource:
         if self._mismatches.get(file) != found:
             self._mismatches[file] = found
             raise BadDownload("its checksum is wrong")
-        # The same bytes twice, so they are the ones that the bucket holds.
+        # The same bytes came twice, so the transfer is not at fault: the bucket holds them.
         if self._etags.is_binding(file):
             raise WorkerError(
                 Code.DOWNLOAD_CORRUPT,
@@ -129,14 +135,14 @@ class BucketSource:
         )
 
     def explain_failure(self, commit: str) -> None:
-        """A bucket's own errors say it all."""
+        """A bucket has no further reason to give."""
 
     def _head(self, file: RemoteFile, part: int | None) -> Reply:
         request = self._address(file) | ({"PartNumber": part} if part else {})
         try:
             reply = self._ask(self._client.head_object, **request)
             if part and reply.get("PartsCount", 0) > 1 and reply.get("ContentLength") == file.size:
-                # SeaweedFS gives the size of a part only with its bytes, which are left unread.
+                # SeaweedFS gives a part's size only in reply to a GET. The body is left unread.
                 reply = self._ask(self._client.get_object, **request)
                 reply["Body"].close()
         except WorkerError:
@@ -153,6 +159,7 @@ class BucketSource:
 
     @contextmanager
     def _translated(self) -> Iterator[None]:
+        """Turns boto3's exceptions into WorkerErrors."""
         variables = ", ".join(VARIABLES[self._bucket.scheme])
         try:
             yield

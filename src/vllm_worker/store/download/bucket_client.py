@@ -1,4 +1,4 @@
-"""A boto3 client for S3 or TOS, from the owner's variables."""
+"""Creates a boto3 client for S3 or TOS from the owner's variables."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ def make_client(scheme: str, access: Access, read_timeout: float = 30) -> Any:
     key, secret, endpoint, region = (
         access.variables.get(name) or None for name in VARIABLES[scheme]
     )
-    options: dict[str, Any] = {"signature_version": "s3v4"}
+    options: dict[str, object] = {"signature_version": "s3v4"}
     try:
         if scheme == "tos":
             if not endpoint or bool(key) != bool(secret):

@@ -37,12 +37,15 @@ class Download:
         self._has_failed = False
 
     def run(self, connections: Executor, on_queued: Callable[[], None]) -> str | None:
-        """Returns the digest, if any. `on_queued` lets the next file ask for connections."""
+        """Downloads the file, and returns its digest if the source has a checksum for it.
+
+        `on_queued` is called once all its pieces are queued, so that the next file can queue its
+        own.
+        """
         partial = self._partial
         self._progress.advance(sum(partial.done))
-        if (
-            stream := self._source.read_at_once(self._file, self._commit, self._whole())
-        ) is not None:
+        stream = self._source.read_at_once(self._file, self._commit, self._first_gap())
+        if (stream) is not None:
             self._take(stream)
         unfinished = [i for i, span in enumerate(partial.spans) if partial.done[i] < len(span)]
         jobs = {connections.submit(self._fetch, index, index) for index in unfinished}
@@ -56,13 +59,14 @@ class Download:
         return self._hasher.hexdigest() if self._hasher else None
 
     def _take(self, stream: Chunks) -> None:
-        position = self._whole()
+        position = self._first_gap()
         with closing(stream):
             for chunk in stream:
                 position = self._write(chunk, position, self._file.size)
                 self._keep_up()
 
     def _follow(self, jobs: set[Future[None]]) -> None:
+        """Waits for the pieces, and meanwhile hashes what has arrived."""
         try:
             while jobs:
                 finished, jobs = wait(jobs, _TICK_SECONDS, FIRST_COMPLETED)
@@ -71,17 +75,19 @@ class Download:
                 self._keep_up()
         finally:
             self._has_failed = bool(jobs)
-            # No piece may outlive the descriptor: its number would be reused for another file.
+            # All writers must end before the file is closed, because another file could then get
+            # the same descriptor.
             wait([job for job in jobs if not job.cancel()])
 
     def _keep_up(self) -> None:
-        if (done := sum(self._partial.done)) - self._recorded >= _RECORD_EVERY:
+        done = sum(self._partial.done)
+        if done - self._recorded >= _RECORD_EVERY:
             self._partial.record()
             self._recorded = done
         self._hash()
 
-    def _whole(self, first: int = 0, last: int | None = None) -> int:
-        """Where the first gap in these pieces is."""
+    def _first_gap(self, first: int = 0, last: int | None = None) -> int:
+        """Returns the offset of the first missing byte in these pieces, or their end."""
         spans, done = self._partial.spans, self._partial.done
         for index in range(first, len(spans) if last is None else last + 1):
             if done[index] < len(spans[index]):
@@ -89,8 +95,8 @@ class Download:
         return self._file.size if last is None else spans[last].stop
 
     def _hash(self) -> None:
-        """Reads back what was just written, which is still in the page cache."""
-        end = self._whole()
+        """Hashes the new bytes by reading them back. They are still in the page cache."""
+        end = self._first_gap()
         while self._hasher and self._hashed < end:
             data = os.pread(self._partial.descriptor, min(CHUNK, end - self._hashed), self._hashed)
             if not data:
@@ -100,9 +106,9 @@ class Download:
             self._progress.advance()
 
     def _fetch(self, first: int, last: int) -> None:
-        """Resumes where a connection broke."""
+        """Downloads the pieces `first` to `last`. After a broken connection, it resumes there."""
         stop, failures = self._partial.spans[last].stop, 0
-        while (position := self._whole(first, last)) < stop:
+        while (position := self._first_gap(first, last)) < stop:
             resumed_at = position
             self._progress.advance()
             try:

@@ -1,4 +1,4 @@
-"""The header of a safetensors file, from a disk or by a range request."""
+"""Reads the header of a safetensors file, from disk or with a range request."""
 
 from collections.abc import Callable
 from contextlib import closing
@@ -13,13 +13,15 @@ _LARGEST_BYTES = 100_000_000  # the safetensors library's own limit
 
 
 def _header(read: Callable[[int], bytes]) -> bytes:
-    """With the eight bytes of length before it. Raises ValueError if there is none."""
+    """Returns the header and the 8 bytes before it that give its length.
+
+    `read` returns the first bytes of the file. Raises ValueError if there is no valid header.
+    """
     start = read(_USUAL_BYTES)
     length = 8 + int.from_bytes(start[:8], "little")
-    if (
-        length > _LARGEST_BYTES
-        or len(start := start if length <= len(start) else read(length)) < length
-    ):
+    if len(start) < length <= _LARGEST_BYTES:
+        start = read(length)
+    if len(start) < length:
         raise ValueError("no safetensors header")
     return start[:length]
 
@@ -33,7 +35,7 @@ def local_header(path: Path) -> bytes:
 
 
 def remote_header(source: Source, file: RemoteFile, commit: str) -> bytes:
-    """Unverified. May also raise WorkerError or NeedsOneStream."""
+    """No checksum covers these bytes. May also raise WorkerError or NeedsOneStream."""
 
     def read(count: int) -> bytes:
         with closing(source.read(file, commit, 0, min(count, file.size))) as chunks:

@@ -1,4 +1,7 @@
-"""The Hugging Face Hub as a source. Imported only when something must be fetched."""
+"""Lists and reads the files of a repo on the Hugging Face Hub, or on a mirror of it.
+
+huggingface_hub is slow to import, so this module is imported only when the Hub must be asked.
+"""
 
 import contextlib
 import functools
@@ -9,7 +12,7 @@ from typing import Any
 
 import requests
 import urllib3
-from huggingface_hub import HfApi, constants, get_session, hf_hub_url
+from huggingface_hub import HfApi, ModelInfo, constants, get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from vllm_worker.codes import Code
@@ -37,7 +40,7 @@ _XET_FROM = 64 * 2**20
 
 
 class HubSource:
-    """Asks by commit, and by branch where a mirror knows no commits."""
+    """Requests files by commit. If a mirror does not support that, it requests them by branch."""
 
     def __init__(self, repo: HubRepo, access: Access) -> None:
         self._repo_id = repo.repo_id
@@ -63,6 +66,7 @@ class HubSource:
 
     def _list(self, revision: str) -> Listing:
         info = self._look_up(revision)
+        assert info.sha
         entries: dict[str, Any] = {entry.rfilename: entry for entry in info.siblings or ()}
         if any(entry.size is None for entry in entries.values()):
             entries = self._tree(info.sha)  # some mirrors give sizes only there
@@ -84,8 +88,8 @@ class HubSource:
             raise WorkerError(Code.MODEL_NOT_FOUND, message, hint, Blame.DEPLOYMENT)
         return Listing(info.sha, files)
 
-    def _look_up(self, revision: str) -> Any:
-        def ask(name: str) -> Any:
+    def _look_up(self, revision: str) -> ModelInfo:
+        def ask(name: str) -> ModelInfo:
             return self._api.model_info(
                 self._repo_id, revision=name, files_metadata=True, timeout=_TIMEOUT
             )
@@ -109,7 +113,7 @@ class HubSource:
             tree = self._api.list_repo_tree(self._repo_id, revision=name, recursive=True)
             return {entry.path: entry for entry in tree if hasattr(entry, "size")}
 
-        get_session().timeout = _TIMEOUT  # that call takes none
+        get_session().timeout = _TIMEOUT  # list_repo_tree has no parameter for it
         with self._explaining_failure(self._branch):
             try:
                 return ask(commit)
@@ -125,15 +129,17 @@ class HubSource:
     def _explaining_failure(self, revision: str) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # the classes vary with the HTTP library behind the client
-            if (response := getattr(error, "response", None)) is not None:
+        except Exception as error:  # its class depends on huggingface_hub's HTTP library
+            response = getattr(error, "response", None)
+            if response is not None:
                 raise self._errors.refusal(
                     response.status_code, response.headers, revision
                 ) from error
             raise self._errors.unreachable(type(error).__name__) from error
 
     def _check_branch_is_at(self, commit: str) -> None:
-        if (latest := self._look_up(self._branch).sha) != commit:
+        latest = self._look_up(self._branch).sha or ""
+        if latest != commit:
             raise WorkerError(
                 Code.BRANCH_MOVED,
                 f"{self._branch} of {self._repo_id} moved from {commit[:12]} to {latest[:12]} while"
@@ -167,7 +173,7 @@ class HubSource:
         return self._xet.read(url, file, start)
 
     def _prefers_xet(self, file: RemoteFile) -> bool:
-        # Mirrors lack the protocol.
+        # Mirrors do not support Xet.
         enabled = self._endpoint == _OFFICIAL_HUB and not constants.HF_HUB_DISABLE_XET
         return enabled and not self._files_by_branch and file.size >= _XET_FROM
 
@@ -179,7 +185,8 @@ class HubSource:
                 self._prefix + file.name, commit, {"Accept-Encoding": "identity", **span}
             ) as reply:
                 if not reply.ok:
-                    # What a download link's host says is no word of the Hub's.
+                    # After a redirect, a 403 comes from the CDN. Its headers must not be read as
+                    # the Hub's.
                     said = {} if reply.history and reply.status_code == 403 else reply.headers
                     raise self._errors.refusal(reply.status_code, said, None)
                 if is_part and reply.status_code != 206:
@@ -196,9 +203,12 @@ class HubSource:
     def _request(self, name: str, commit: str, headers: dict[str, str]) -> requests.Response:
         timeout = (_TIMEOUT, max(_TIMEOUT, constants.HF_HUB_DOWNLOAD_TIMEOUT))
         get = functools.partial(self._session.get, stream=True, timeout=timeout)
-        # The Hub counts each look-up against the rate limit, and a file has many pieces.
-        if link := self._links.get((name, commit)):
-            if (reply := get(link, headers=headers)).ok:
+        # The redirect's target is reused, because a file has many pieces and the Hub counts each
+        # request against its rate limit.
+        link = self._links.get((name, commit))
+        if link:
+            reply = get(link, headers=headers)
+            if reply.ok:
                 return reply
             reply.close()
             self._links.pop((name, commit), None)
@@ -211,7 +221,8 @@ class HubSource:
             return reply
 
         if not self._files_by_branch:
-            if (reply := ask(commit)).status_code != 404:
+            reply = ask(commit)
+            if reply.status_code != 404:
                 return reply
             reply.close()
         reply = ask(self._branch)

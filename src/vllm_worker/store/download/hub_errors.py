@@ -1,4 +1,4 @@
-"""The Hub's refusals, in our words."""
+"""Turns the Hub's error replies into WorkerErrors."""
 
 import re
 from collections.abc import Mapping
@@ -24,16 +24,18 @@ class HubErrors:
         )
 
     def refusal(self, status: int, headers: Mapping[str, str], revision: str | None) -> WorkerError:
+        """`revision` is given for a request for a listing, and is None for a download."""
         repo, reason = self.repo_id, headers.get("X-Error-Code")
-        has_token = self.has_token
+        has_token, said = self.has_token, headers.get("X-Error-Message")
         if status == 429:
             hint = "Try again later." if has_token else "Set HF_TOKEN, which raises the limit."
             message = f"The Hub is rate-limiting requests for {repo}."
             limited = RateLimited(Code.HUB_RATE_LIMITED, message, hint, Blame.HOST)
-            if reset := re.search(r"\bt\s*=\s*(\d+)", headers.get("RateLimit", "")):
+            reset = re.search(r"\bt\s*=\s*(\d+)", headers.get("RateLimit", ""))
+            if reset:
                 limited.retry_after = float(reset[1]) + 1
-            elif (seconds := headers.get("Retry-After", "")).isdecimal():
-                limited.retry_after = float(seconds)
+            elif headers.get("Retry-After", "").isdecimal():
+                limited.retry_after = float(headers["Retry-After"])
             return limited
         if reason == "GatedRepo":
             code, message = Code.MODEL_GATED, f"{repo} is gated, and "
@@ -42,11 +44,11 @@ class HubErrors:
         elif reason == "RevisionNotFound":
             code, message = Code.REVISION_NOT_FOUND, f"{repo} has no revision {revision}."
             hint = "Set the revision to one of its branches, tags or commits."
-        elif status == 403 and not reason and (said := headers.get("X-Error-Message")):
+        elif status == 403 and not reason and said:
             code, message = Code.MODEL_GATED, f"The Hub refuses {repo} to this token: {said[:300]}"
             hint = "In the token's settings, allow it to read this repo and public gated repos."
         elif status not in (401, 403, 404) or (revision is None and not reason and status != 401):
-            # Includes a download link that the CDN refuses: the next attempt gets a fresh one.
+            # This includes a download link that the CDN refuses. The next attempt gets a new link.
             return self.unreachable(f"HTTP {status}")
         elif status == 401 and has_token and reason != "RepoNotFound":
             code, message = Code.HUB_TOKEN_INVALID, f"The Hub refused HF_TOKEN for {repo}."

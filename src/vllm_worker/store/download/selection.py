@@ -1,4 +1,4 @@
-"""Choose which of a source's files to fetch: all that may be needed, in one weight format."""
+"""Chooses which of a source's files to fetch: all that may be needed, in one weight format."""
 
 import posixpath
 import re
@@ -17,7 +17,8 @@ from vllm_worker.store.verify.weights import (
     offered_formats,
 )
 
-# Named by what to leave out, because a model's own code may open any file beside it.
+# These patterns list what to leave out. Everything else is fetched, because a model's own code may
+# open any file in its folder.
 _OTHER_RUNTIMES = re.compile(
     r"\.(onnx(_data\w*|\.data)?|gguf|ggml|h5|msgpack|ot|tflite|mlmodel|nemo|engine|llamafile)$"
     r"|(^|/)(onnx|openvino|coreml|original|metal|runs|checkpoint-\d+|global_step\d+)/"
@@ -25,7 +26,7 @@ _OTHER_RUNTIMES = re.compile(
 )
 _FOR_PEOPLE = re.compile(r"\.(md|pdf|png|jpe?g|gif|svg|webp|mp4|mp3|wav|ipynb)$", re.IGNORECASE)
 _WHOLE_MODEL = re.compile(r"(model|pytorch_model|consolidated|adapter_model)\b.*")
-# Folders beside a model's own weights that hold a part of it, and not another copy.
+# Subfolders with these names hold a part of the model, and not another copy of it.
 _COMPONENT = re.compile(
     r"^\d+_|adapter|lora|tokenizer|coder|vision|visual|audio|speech|codec|projector|head|mtp",
     re.IGNORECASE,
@@ -35,6 +36,7 @@ _SMALL = 64 * 2**20
 
 
 def is_bulk(file: RemoteFile) -> bool:
+    """Whether the file is weights or otherwise large. Such files are fetched last."""
     return is_weight(file.name) or (file.size > _SMALL and not file.name.endswith(".json"))
 
 
@@ -50,7 +52,11 @@ def select_files(
     prefer: Iterable[str | None] = (),
     extra_suffixes: tuple[str, ...] = (),
 ) -> list[RemoteFile]:
-    """`prefer` names weight formats to take first; `extra_suffixes` adds files meant for people."""
+    """Returns the files to fetch, judging by their names and sizes.
+
+    `prefer` names the weight formats to choose if the source has several. `extra_suffixes` adds
+    files that are normally left out as documentation, such as ".md".
+    """
     usable = {
         name: file
         for name, file in listing.files.items()
@@ -78,19 +84,21 @@ def select_files(
 def follow_index(
     chosen: list[RemoteFile], listing: Listing, on_disk: FileSet, needs: Needs
 ) -> list[RemoteFile]:
-    """Once the index is on disk, it and not the file names says which shards make the model."""
+    """Corrects the choice of shards by the weight index, once that is on disk."""
     names = {file.name for file in chosen}
     for weight_format in formats_for(needs):
-        if weight_format.index in names and (shards := indexed_shards(on_disk, weight_format)):
-            if not listing.files.keys() & shards:
-                continue  # it is of an earlier save
+        if weight_format.index not in names:
+            continue
+        shards = listing.files.keys() & (indexed_shards(on_disk, weight_format) or ())
+        # An index that names none of the source's files is left over from an earlier save.
+        if shards:
             names -= {name for name in weight_format.members(names) if _WHOLE_MODEL.match(name)}
-            names |= listing.files.keys() & shards
+            names |= shards
     return [listing.files[name] for name in sorted(names)]
 
 
 def _other_copies(names: Iterable[str]) -> set[str]:
-    """Checkpoints and variants in folders. vLLM reads the weights at the top."""
+    """Returns the subfolders with checkpoints or variants, whose weights vLLM does not read."""
     return {
         f"{folder}/"
         for folder, base in map(posixpath.split, filter(is_weight, names))
@@ -108,7 +116,8 @@ def _weights(files: dict[str, RemoteFile], needs: Needs, prefer: set[str | None]
     if not formats_for(needs):
         return everything
     chosen: set[str] = set()
-    if offered := offered_formats(files, needs):
+    offered = offered_formats(files, needs)
+    if offered:
         main = next((f for f in offered if f.name in prefer), next(iter(offered)))
         chosen.update(offered[main], {main.index} & everything)
     for name in everything:

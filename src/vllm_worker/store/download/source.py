@@ -1,4 +1,4 @@
-"""What the Hub and buckets have in common, and the progress of a batch of files."""
+"""The interface that the Hub and buckets both implement, and the types that downloads share."""
 
 import threading
 from collections.abc import Callable, Generator, Mapping
@@ -16,12 +16,15 @@ Chunks = Generator[bytes, None, None]
 
 @dataclass(frozen=True)
 class Access:
+    """How to reach the sources: credentials, addresses and the number of connections."""
+
     token: str | None = field(default=None, repr=False)
-    # The owner's, for the Hub's address, offline mode, and a bucket's address and keys.
+    # The owner's variables. They give the Hub's address, offline mode, and a bucket's address and
+    # keys.
     variables: Mapping[str, str] = field(default_factory=dict, repr=False)
     threads: int = 8
     retry_listing: bool = True
-    # Told, every few seconds of a long download, how many more it will take.
+    # Called every few seconds of a long download, with the estimated seconds left.
     on_pace: Callable[[float], None] = lambda seconds_left: None
 
     @property
@@ -30,11 +33,11 @@ class Access:
 
 
 class BadDownload(Exception):
-    """The bytes on disk are not the file; fetching it again may help."""
+    """The downloaded bytes are wrong. Fetching the file again may help."""
 
 
 class NeedsOneStream(Exception):
-    """The server ignores ranges."""
+    """The server ignores range requests, so the file must be read from start to end."""
 
 
 class Cancelled(Exception):
@@ -42,6 +45,8 @@ class Cancelled(Exception):
 
 
 class Progress:
+    """Counts the work that all threads of one transfer have done, and lets it be cancelled."""
+
     def __init__(self) -> None:
         self.received = 0
         self.steps = 0  # also counts work that receives nothing, such as hashing
@@ -49,6 +54,7 @@ class Progress:
         self._lock = threading.Lock()
 
     def advance(self, received: int = 0) -> None:
+        """Counts one step. Raises Cancelled if the transfer was cancelled."""
         if self.cancelled.is_set():
             raise Cancelled
         with self._lock:
@@ -60,30 +66,38 @@ class Source(Protocol):
     def list(self, revision: str) -> Listing: ...
 
     def read(self, file: RemoteFile, commit: str, start: int, stop: int) -> Chunks:
-        """A span's bytes, unverified. The network's faults are WorkerErrors, never OSErrors."""
+        """Yields the bytes from `start` to `stop`, unverified.
+
+        A network failure is raised as a WorkerError. An OSError would be taken for a disk failure.
+        """
 
     def read_at_once(self, file: RemoteFile, commit: str, start: int) -> Chunks | None:
-        """All from `start` on, by a protocol that spreads itself over connections, if there is one.
+        """Yields the bytes from `start` on, by a protocol that manages its own connections (Xet).
 
-        It just ends where that fails.
+        Returns None if there is no such protocol. If it fails, the iterator ends early with no
+        error.
         """
 
     def checksum(self, file: RemoteFile) -> Checksum | None:
-        """What the file is likely to have. None if the listing has nothing to go by."""
+        """Returns the checksum that the file probably has, or None if the listing gives none."""
 
     def is_binding(self, file: RemoteFile) -> bool:
-        """Whether bytes with another checksum are sure not to be the file."""
+        """Whether a different checksum proves that the bytes are wrong."""
 
     def vouch(self, file: RemoteFile, commit: str, found: str | None) -> None:
-        """Raises unless a download with this digest, or with none, may be taken for the file."""
+        """Raises unless a download with the digest `found` can be accepted as this file.
+
+        `found` is None if no checksum was computed.
+        """
 
     def explain_failure(self, commit: str) -> None:
-        """Raises, if the source knows a better reason why a download failed."""
+        """Raises a more exact error, if the source knows why a download failed."""
 
 
 def matches(source: Source, file: RemoteFile, path: Path) -> bool | None:
-    """Whether a file of the right size is this one. None if there is no checksum to tell."""
-    if (checksum := source.checksum(file)) is None:
+    """Whether the file at `path` is this remote file. None if no checksum can decide that."""
+    checksum = source.checksum(file)
+    if checksum is None:
         return None
     if checksum.fits(path):
         return True

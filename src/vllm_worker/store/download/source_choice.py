@@ -1,4 +1,4 @@
-"""The source for a reference. Its client library is imported only now."""
+"""Opens the Hub or a bucket as a source. Its client library is imported only at that point."""
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError

@@ -1,4 +1,4 @@
-"""Fetch files into one destination, one after another, beside any number of other workers."""
+"""Fetches a list of files into one destination, which other workers may be filling too."""
 
 import errno
 import logging
@@ -34,7 +34,7 @@ class _Unusable(WorkerError):
 
 
 def loading_order(name: str) -> list[str | int]:
-    """vLLM's: numbers in a name count as numbers."""
+    """A sort key for the order in which vLLM loads files: shard 2 comes before shard 10."""
     return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d+)", name))]
 
 
@@ -51,7 +51,10 @@ class Transfer:
         self._on_landed = on_landed
 
     def run(self, files: list[RemoteFile], destination: Destination, reserve: float = 0) -> None:
-        """Raises OSError if the disk fails, or would keep less than the share `reserve` free."""
+        """Fetches the files that the destination lacks, or waits while another worker does.
+
+        Raises OSError if the disk fails, or if less than the share `reserve` of it would stay free.
+        """
         pending = deque(sorted(files, key=lambda file: loading_order(file.name)))
 
         def done() -> bool:
@@ -64,11 +67,13 @@ class Transfer:
         turn = lease.Lease(destination.leases / f"{self._commit}.{kind}.lease", self._subject)
         try:
             turn.acquire(done, self._access.on_pace)
-            if missing := [file for file in pending if not self._has_landed(file, destination)]:
+            missing = [file for file in pending if not self._has_landed(file, destination)]
+            if missing:
                 destination.scratch.mkdir(parents=True, exist_ok=True)
                 self._make_room(missing, destination, reserve)
                 self._fetch_all(missing, destination, turn)
-                # Whoever still writes a part of these files will find them whole.
+                # A worker that is still downloading one of these files will find the finished file
+                # instead.
                 whole = {file.blob for file in files}
                 partial.sweep(
                     destination.scratch,
@@ -78,7 +83,8 @@ class Transfer:
             turn.release()
 
     def _has_landed(self, file: RemoteFile, destination: Destination) -> bool:
-        if held := destination.holds(file):
+        held = destination.holds(file)
+        if held:
             self._on_landed(file, destination.path_of(file))
         return held
 
@@ -91,7 +97,8 @@ class Transfer:
         try:
             check()
         except OSError:
-            # The last resort. A worker that was only slow starts its file anew.
+            # As a last resort, delete all stalled downloads. A worker that was only slow has to
+            # start its file again.
             partial.sweep(destination.scratch, lambda _, age: age > lease.STALE_AFTER)
             check()
 
@@ -219,11 +226,15 @@ class Transfer:
     def _publish(
         self, file: RemoteFile, verified: Path, destination: Destination, proven: Checksum | None
     ) -> None:
-        """In turn: where a rename is a copy, a file looks missing while another worker's runs."""
+        """Moves a verified file into place, under a lease.
+
+        Where a rename is a copy, the file looks missing while another worker publishes it. The
+        lease keeps both from copying at once.
+        """
         turn = lease.Lease(destination.leases / f"{file.blob}.lease", file.name)
         try:
             turn.acquire(lambda: destination.holds(file))
-            # A copy over a whole file would cut it short for its readers.
+            # Copying over a finished file would truncate it for those who are reading it.
             if not destination.holds(file):
                 destination.publish(file, verified)
                 if proven:
@@ -233,6 +244,7 @@ class Transfer:
 
 
 def check_room(folder: Path, size: int, reserve: float) -> None:
+    """Raises OSError unless `size` bytes fit, with the share `reserve` of the disk left free."""
     usage = shutil.disk_usage(nearest_existing(folder))
     room = max(0, usage.free - int(usage.total * reserve))
     # Some FUSE file systems report a size of zero.
@@ -242,6 +254,7 @@ def check_room(folder: Path, size: int, reserve: float) -> None:
 
 
 def disk_error(subject: str, size: int, failures: dict[str, OSError]) -> WorkerError:
+    """The error for a download that no disk could take. `failures` has each disk's reason."""
     full = any(error.errno in (errno.ENOSPC, errno.EDQUOT) for error in failures.values())
     lines = "".join(f"\n- {place}: {error.strerror or error}" for place, error in failures.items())
     lines = lines or " no cache can be written."

@@ -1,4 +1,4 @@
-"""Reads a file by Xet, the Hub's own protocol, until that fails or falls silent."""
+"""Reads a file with Xet, the Hub's own transfer protocol."""
 
 import logging
 import queue
@@ -22,6 +22,11 @@ class Xet:
         self._has_failed = False
 
     def read(self, url: str, file: RemoteFile, start: int) -> Chunks:
+        """Yields the file's bytes from `start` on.
+
+        If Xet fails or stalls, the iterator ends early, and later calls yield nothing. The caller
+        then fetches the rest over HTTP.
+        """
         if self._has_failed:
             return
         news: queue.Queue[bytes | str | None] = queue.Queue(_CHUNKS_AHEAD)
@@ -38,7 +43,8 @@ class Xet:
             except Exception as error:
                 news.put(type(error).__name__)  # its text may hold a signed URL
 
-        # A thread, since the library has no time limit and retries a silent server for good.
+        # hf_xet has no timeout and retries a silent server forever, so it runs in a thread that can
+        # be abandoned.
         threading.Thread(target=pump, name="xet", daemon=True).start()
         try:
             while isinstance(item := news.get(timeout=SILENCE_SECONDS), bytes):
@@ -64,7 +70,7 @@ class Xet:
         if found.xet_file_data is None:
             return
         session = hf_xet.XetSession()
-        cancels.append(session.sigint_abort)  # the one way to end a read that is waiting
+        cancels.append(session.sigint_abort)  # the only way to end a blocked read
         group = session.new_download_stream_group(
             token_refresh_url=found.xet_file_data.refresh_route, token_refresh_headers=self._headers
         )

@@ -1,1 +1,1 @@
-"""Whether a model's files are whole."""
+"""Checks that a model's files are complete and undamaged."""

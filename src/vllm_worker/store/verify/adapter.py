@@ -1,10 +1,9 @@
-"""Tells an adapter from a model, and a usable adapter from a broken one."""
+"""Recognises a LoRA adapter, and checks that vLLM can serve it."""
 
 import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from vllm_worker.codes import Code
 from vllm_worker.store.download.headers import local_header
@@ -17,7 +16,8 @@ CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _MERGE = "Merge the adapter into its base model, and serve that."
 _SAVE_AGAIN = "Save the adapter again with PEFT."
 _FACTOR = re.compile(r"(.*)\.lora_(?:embedding_)?([AB])(?:\.weight)?")
-# What vLLM takes besides: a classifier, and the embeddings that PEFT saves beside their LoRA.
+# Other tensors that vLLM accepts in an adapter: a classifier, and the embeddings that PEFT saves
+# beside their LoRA.
 _WHOLE = re.compile(
     r".*\b((score|classifier)\.(weight|bias)|(embed_tokens|lm_head)\.base_layer\.weight)"
 )
@@ -33,7 +33,8 @@ _VARIANTS = {
     "lora_bias": "a bias of its own",
     "trainable_token_indices": "tokens of its own",
 }
-# Those that vLLM takes. Most others, such as PiSSA, change the base's weights as well.
+# The values of `init_lora_weights` that vLLM accepts. Most others, such as PiSSA, also change the
+# base model's weights.
 _PLAIN_STARTS = ("gaussian", "eva", "orthogonal", "mica", "lora_ga")
 _TOWER = re.compile(r"vis(ual|ion)|image|audio|projector|connector")
 _PACKAGING = re.compile(
@@ -42,24 +43,25 @@ _PACKAGING = re.compile(
 
 
 def is_adapter(files: FileSet) -> bool:
-    """Trainers often leave the base's config.json beside one, so the weights decide."""
+    """Decides by the weight files, because trainers often save a config.json with an adapter."""
     names = {name for name in (*files.names, *(files.sizes or ())) if "/" not in name}
     has_model = any(is_weight(name) and not NOT_THE_MODEL.fullmatch(name) for name in names)
     return CONFIG in names and not has_model and not any(".index." in name for name in names)
 
 
-def rank_of(config: Mapping[str, Any]) -> int:
+def rank_of(config: Mapping[str, object]) -> int:
+    """Returns the highest rank of any module in the adapter."""
     return max(_ranks(config), default=0)
 
 
-def _ranks(config: Mapping[str, Any]) -> list[int]:
+def _ranks(config: Mapping[str, object]) -> list[int]:
     pattern = config.get("rank_pattern")
     ranks = [config.get("r"), *(pattern.values() if isinstance(pattern, dict) else ())]
     return [rank for rank in ranks if isinstance(rank, int)]
 
 
 def is_same_base(named: str, served: str) -> bool:
-    """Mirrors and quantised releases of one model count as that model."""
+    """Whether two Hub ids name one model. Mirrors and quantised releases count as the same."""
 
     def core(name: str) -> str:
         return re.sub(r"[\W_]", "", _PACKAGING.sub("", name.rpartition("/")[2].lower()))
@@ -81,12 +83,15 @@ def adapter_faults(files: FileSet) -> list[Fault]:
     return tensor_faults(files.shapes(WEIGHTS), config)
 
 
-def config_faults(config: Mapping[str, Any]) -> list[Fault]:
-    if (kind := str(config.get("peft_type", "LORA")).upper()) != "LORA":
+def config_faults(config: Mapping[str, object]) -> list[Fault]:
+    kind = str(config.get("peft_type", "LORA")).upper()
+    if kind != "LORA":
         return [broken(CONFIG, f"is of the type {kind[:40]}, and vLLM serves only LoRA")]
-    if not isinstance(config.get("r"), int) or config["r"] < 1:
+    rank = config.get("r")
+    if not isinstance(rank, int) or rank < 1:
         return [broken(CONFIG, "has no rank `r`", _SAVE_AGAIN)]
-    if missing := [key for key in ("lora_alpha", "target_modules") if key not in config]:
+    missing = [key for key in ("lora_alpha", "target_modules") if key not in config]
+    if missing:
         return [broken(CONFIG, f"has no `{missing[0]}`", _SAVE_AGAIN)]
     faults = [
         broken(CONFIG, f"has {what} (`{key}`), which vLLM does not serve")
@@ -95,7 +100,8 @@ def config_faults(config: Mapping[str, Any]) -> list[Fault]:
     ]
     if config.get("bias", "none") != "none":
         faults.append(broken(CONFIG, "trains the base's biases (`bias`), which vLLM cannot swap"))
-    if whole := sorted(_names(config.get("modules_to_save")) - {"classifier", "score"}):
+    whole = sorted(_names(config.get("modules_to_save")) - {"classifier", "score"})
+    if whole:
         problem = f"replaces whole modules ({', '.join(whole)}), which vLLM cannot"
         faults.append(broken(CONFIG, problem))
     start = config.get("init_lora_weights")
@@ -108,11 +114,12 @@ def config_faults(config: Mapping[str, Any]) -> list[Fault]:
     return faults
 
 
-def tensor_faults(shapes: Mapping[str, list[int]], config: Mapping[str, Any]) -> list[Fault]:
+def tensor_faults(shapes: Mapping[str, list[int]], config: Mapping[str, object]) -> list[Fault]:
     if not shapes:
         hint = "Save the adapter again, with its weights gathered."
         return [broken(WEIGHTS, "holds no tensors", hint)]
-    if fault := find_placeholders(WEIGHTS, shapes):
+    fault = find_placeholders(WEIGHTS, shapes)
+    if fault:
         return [broken(WEIGHTS, fault.problem, fault.hint)]
     for name in shapes:
         if not (_FACTOR.fullmatch(name) or _WHOLE.fullmatch(name)):
@@ -129,16 +136,20 @@ def tensor_faults(shapes: Mapping[str, list[int]], config: Mapping[str, Any]) ->
 
 
 def pairs_in(shapes: Mapping[str, list[int]]) -> dict[str, dict[str, list[int]]]:
-    """For each module, the shapes of its factors A and B."""
+    """Returns, for each module, the shapes of its LoRA matrices "A" and "B"."""
     pairs: dict[str, dict[str, list[int]]] = {}
     for name, shape in shapes.items():
-        if factor := _FACTOR.fullmatch(name):
+        factor = _FACTOR.fullmatch(name)
+        if factor:
             pairs.setdefault(factor[1], {})[factor[2]] = shape
     return pairs
 
 
 def trains_a_tower(weights: Path) -> bool:
-    """Training on text alone leaves the lora_B of a vision or audio tower at zero."""
+    """Whether the adapter changes a vision or audio tower.
+
+    Training on text alone leaves the tower's lora_B at zero, so the values have to be read.
+    """
     if weights.name != WEIGHTS:
         return False
     header = local_header(weights)

@@ -1,8 +1,8 @@
-"""Check that a set of files is all the engine will ask for, and report every fault at once."""
+"""Checks that a set of files has everything the engine will read, and reports all faults."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from vllm_worker.codes import Code
 from vllm_worker.store.listing import is_safe_name
@@ -31,6 +31,7 @@ _DO_WITHOUT = "Starting without it."
 
 
 def check_files(files: FileSet, needs: Needs, name: str = "") -> Findings:
+    """Reads only small files and headers. `name` is the model's, and hints at a chat model."""
     findings = Findings()
     if needs.role == "code":
         why = "another repo's config names it under auto_map"
@@ -50,8 +51,9 @@ def check_files(files: FileSet, needs: Needs, name: str = "") -> Findings:
         repair_texts(files, findings)
         return findings
     if findings.refused and not findings.weights:
-        return findings  # what else it lacks would only hide the cause
-    # With this beside a model, transformers would go looking for the adapter's base.
+        return findings  # further faults would only hide the cause
+    # If transformers saw an adapter's config beside a model, it would try to load the adapter's
+    # base.
     findings.hidden |= {adapter.CONFIG} & files.names
     findings.config = files.mapping("config.json")
     if needs.config:
@@ -69,18 +71,24 @@ def check_files(files: FileSet, needs: Needs, name: str = "") -> Findings:
     return findings
 
 
-def is_multimodal(config: dict[str, Any]) -> bool:
+def is_multimodal(config: Mapping[str, object]) -> bool:
     return any(config.get(key) for key in ("vision_config", "audio_config", "num_mel_bins"))
 
 
 def _require(files: FileSet, findings: Findings, name: str, why: str = "") -> None:
     findings.used.add(name)
-    if problem := files.problem(name):
+    problem = files.problem(name)
+    if problem:
         findings.faults.append(Fault(name, f"{problem} ({why})" if why else problem))
 
 
 def _expect(files: FileSet, findings: Findings, *names: str, usual: bool = False) -> None:
-    """Files that a model need not have. If it has them, they must be sound and on disk."""
+    """Checks optional files.
+
+    One that exists must be undamaged, and one that the source has is fetched.
+
+    With `usual`, the file is also fetched if it is not known whether the source has it.
+    """
     for name in names:
         at_source = files.source_has(name)
         if name in files.names:
@@ -90,7 +98,7 @@ def _expect(files: FileSet, findings: Findings, *names: str, usual: bool = False
 
 
 def _tolerate(findings: Findings, *names: str) -> None:
-    """The engine does without these, so damage to one is worth a fetch but not a refusal."""
+    """Marks the faults of these files as not fatal, because the engine can start without them."""
     findings.faults = [
         replace(fault, fallback=_DO_WITHOUT) if fault.name in names else fault
         for fault in findings.faults
@@ -118,7 +126,8 @@ def _check_config(files: FileSet, needs: Needs, findings: Findings) -> None:
 def _check_sentence_modules(files: FileSet, needs: Needs, findings: Findings) -> None:
     modules = files.json("modules.json")
     for module in modules if isinstance(modules, list) else ():
-        if not isinstance(module, dict) or not is_safe_name(folder := str(module.get("path", ""))):
+        folder = str(module.get("path", "")) if isinstance(module, dict) else ""
+        if not is_safe_name(folder):
             continue
         kind = str(module.get("type")).rpartition(".")[2]
         # Normalize has a path too, but no files.
@@ -130,7 +139,7 @@ def _check_sentence_modules(files: FileSet, needs: Needs, findings: Findings) ->
             _require(files, findings, held, "named in modules.json")
 
 
-def _check_architecture(config: dict[str, Any], needs: Needs, findings: Findings) -> None:
+def _check_architecture(config: Mapping[str, object], needs: Needs, findings: Findings) -> None:
     names, model_type = remote_code.architectures(config), config.get("model_type")
     if not needs.architectures or needs.architectures.intersection(names):
         return
@@ -149,7 +158,7 @@ def _family(method: object) -> set[str]:
 
 
 def _check_quantization(
-    files: FileSet, config: dict[str, Any], needs: Needs, findings: Findings
+    files: FileSet, config: Mapping[str, object], needs: Needs, findings: Findings
 ) -> None:
     asked, text_config = _family(needs.quantization), config.get("text_config")
     stored = config.get("quantization_config") or config.get("compression_config")
@@ -170,7 +179,7 @@ def _check_quantization(
 
 
 def _vocabularies(names: set[str]) -> list[list[str]]:
-    """Sets of files of which any one makes a tokenizer, the one that is read first in front."""
+    """Returns the sets of files that each make up a tokenizer, with the preferred set first."""
     options = [["tokenizer.json"]] if "tokenizer.json" in names else []
     options += [[name] for name in sorted(names) if _MISTRAL_VOCABULARY.fullmatch(name)]
     options += [[name] for name in sorted(names) if _VOCABULARY.fullmatch(name)]
@@ -183,7 +192,8 @@ def _check_tokenizer(files: FileSet, findings: Findings, model_name: str) -> Non
     own_code = bool(remote_code.auto_map(settings))
     mistral = [o for o in options + listed if _MISTRAL_VOCABULARY.fullmatch(o[0])]
     has_template = bool(settings.get("chat_template") or files.names.intersection(_TEMPLATES))
-    # vLLM takes Mistral's tokenizer if the repo has Mistral's weights, which we may have left out.
+    # vLLM uses Mistral's tokenizer if the repo has weights in Mistral's format, even if those were
+    # not fetched.
     as_whole_repo = any(name.startswith("consolidated") for name in files.sizes or files.names)
     if mistral and (
         findings.weight_format == "mistral"
@@ -211,7 +221,7 @@ def _check_tokenizer(files: FileSet, findings: Findings, model_name: str) -> Non
         findings.faults.append(Fault("tokenizer.json", problem, hint=hint))
     _expect(files, findings, _TOKENIZER_SETTINGS[0], usual=True)
     _expect(files, findings, *_TOKENIZER_SETTINGS[1:], *_TEMPLATES)
-    if "added_tokens_decoder" in settings:  # which replaces these
+    if "added_tokens_decoder" in settings:  # transformers then ignores the other two files
         _tolerate(findings, *_TOKENIZER_SETTINGS[1:])
     if files.path(_TEMPLATES[0]):
         _tolerate(findings, _TEMPLATES[1])

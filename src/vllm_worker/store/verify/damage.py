@@ -1,4 +1,4 @@
-"""Tell whether one file is damaged, reading no weight data."""
+"""Detects a damaged file from its size and structure, without reading weight data."""
 
 import json
 import os
@@ -16,7 +16,10 @@ _NEVER_EMPTY = (".json", ".safetensors", ".bin", ".pt", ".model", ".jinja", ".ti
 
 
 def find_damage(name: str, path: Path, expected_size: int | None = None) -> str | None:
-    """What is wrong with the file, as the rest of a sentence that starts with its name."""
+    """Returns what is wrong with the file, or None.
+
+    The text continues a sentence that starts with the file's name, such as "is cut short".
+    """
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):

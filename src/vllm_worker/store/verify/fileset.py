@@ -1,4 +1,4 @@
-"""One revision of a model, as far as it lies on disk, perhaps spread over several places."""
+"""The files of one revision of a model, which may be spread over several folders."""
 
 import json
 import os
@@ -24,6 +24,8 @@ _READERS = 8
 
 @dataclass(frozen=True)
 class Copy:
+    """One folder that holds some or all of the model's files."""
+
     label: str
     folder: Path
     names: frozenset[str]
@@ -32,14 +34,15 @@ class Copy:
 
     @property
     def is_download(self) -> bool:
-        """Whether a file that differs from its source's is damage, which a fetch may mend."""
+        """Whether the files came from a source, so that a changed file can be fetched again."""
         return self.pristine or Folder(self.folder).snapshot_of is not None
 
 
 def scan(folder: Path, expected: Iterable[str] = ()) -> frozenset[str]:
-    """Relative names of the files in a folder, dead links included.
+    """Returns the relative names of the files in a folder, with dead links but no hidden files.
 
-    The `expected` are also looked for by name, as some volumes keep a listing for a minute.
+    The `expected` names are also looked up one by one, because some volumes cache a directory
+    listing for a minute.
     """
     names, pending = set(), [""]
     for prefix in pending:
@@ -59,7 +62,7 @@ def scan(folder: Path, expected: Iterable[str] = ()) -> frozenset[str]:
 
 
 class FileSet:
-    """Each file comes from the first copy in which it is sound."""
+    """Takes each file from the first copy in which it is undamaged."""
 
     def __init__(
         self,
@@ -72,34 +75,44 @@ class FileSet:
     ) -> None:
         self.hashes = hashes or Hashes()
         self.copies = copies
-        self.sizes = sizes  # every file that the source has, where that is known
-        self.promised = frozenset(promised)  # about to be downloaded, so taken to be sound
+        self.sizes = sizes  # of every file at the source; None if that is not known
+        self.promised = frozenset(promised)  # about to be downloaded, so assumed to be fine
         self.names = self.promised.union(*(copy.names for copy in copies))
         self._absent = frozenset(absent)
         self._located: dict[str, tuple[Copy | None, str | None]] = {}
 
     @property
     def expects_more(self) -> bool:
-        """Whether these are cached files of a source whose full list of files is not known."""
+        """Whether these are cached files, and the source may have more that are not known here."""
         return self.sizes is None and all(copy.pristine for copy in self.copies)
 
     def source_has(self, name: str) -> bool | None:
+        """Whether the source has the file. None if that is not known."""
         if self.sizes is not None:
             return name in self.sizes
         return False if name in self._absent else None
 
     def holder(self, name: str) -> Copy | None:
+        """Returns the first copy in which the file is undamaged."""
         return self._locate(name)[0]
 
     def path(self, name: str) -> Path | None:
         holder = self.holder(name)
         return holder.folder / name if holder else None
 
+    def holders(self, names: Iterable[str]) -> dict[str, Copy]:
+        """Like `holder`, for many files. Those that are absent or damaged are left out."""
+        found = {name: self.holder(name) for name in names}
+        return {name: holder for name, holder in found.items() if holder}
+
+    def paths(self, names: Iterable[str]) -> dict[str, Path]:
+        return {name: holder.folder / name for name, holder in self.holders(names).items()}
+
     def problem(self, name: str) -> str | None:
         return None if name in self.promised else self._locate(name)[1]
 
     def known(self, copy: Copy, name: str) -> KnownFile | None:
-        """The file with the hash that it should have, if anything on disk gives that."""
+        """Returns the file with the checksum that it should have, if a record on disk gives one."""
         if copy.pristine:
             return self.hashes.in_cache(copy.folder, name)
         return in_folder(copy.folder, name)
@@ -111,7 +124,7 @@ class FileSet:
             with ThreadPoolExecutor(_READERS) as pool:
                 list(pool.map(self._locate, unseen))
 
-    def json(self, name: str) -> Any:
+    def json(self, name: str) -> object:
         path = self.path(name)
         try:
             return parse_loose_json(path.read_bytes()) if path else None
@@ -119,12 +132,16 @@ class FileSet:
             return None
 
     def mapping(self, name: str) -> dict[str, Any]:
+        """Returns a JSON file's object, or {} if the file is absent or holds something else."""
         content = self.json(name)
         return content if isinstance(content, dict) else {}
 
     def shapes(self, name: str) -> dict[str, list[int]]:
-        """Of the tensors in a safetensors file. Empty for any other, or one that is yet to come."""
-        if not name.endswith(".safetensors") or not (path := self.path(name)):
+        """Returns the shapes of the tensors in a safetensors file on disk, and {} for any other
+        file.
+        """
+        path = self.path(name) if name.endswith(".safetensors") else None
+        if not path:
             return {}
         try:
             with path.open("rb") as file:
@@ -143,14 +160,16 @@ class FileSet:
         problems = []
         for copy in self.copies:
             if name in copy.names:
-                if not (problem := self._damage(copy, name)):
+                problem = self._damage(copy, name)
+                if not problem:
                     return copy, None
                 problems.append(problem)
         return None, problems[0] if problems else MISSING
 
     def _damage(self, copy: Copy, name: str) -> str | None:
         size = self.sizes.get(name) if self.sizes and copy.pristine else None
-        if problem := find_damage(name, copy.folder / name, size):
+        problem = find_damage(name, copy.folder / name, size)
+        if problem:
             return problem
         if copy.is_download and self.hashes.is_changed(name, self.known(copy, name)):
             return CHANGED

@@ -1,4 +1,4 @@
-"""Finds the hash that a file on disk should have, in whatever its downloader left behind."""
+"""Finds the checksum that a file on disk should have, in the records that its downloader left."""
 
 import os
 import re
@@ -29,25 +29,30 @@ _LARGEST_TEXT_BYTES = 64 * 2**20
 
 
 def is_text(name: str) -> bool:
-    """Configs, vocabularies and code: what the check reads, and what a folder's owner edits."""
+    """Whether the file is a config, a vocabulary or code. A folder's owner may edit such files."""
     return name.endswith(_TEXTS)
 
 
 @dataclass(frozen=True)
 class Hashes:
     markers: Markers = field(default_factory=Markers)
-    listed: Mapping[str, RemoteFile] = field(default_factory=dict)  # of the commit in the caches
+    listed: Mapping[str, RemoteFile] = field(default_factory=dict)  # the commit's listing
 
     def in_cache(self, snapshot: Path, name: str) -> KnownFile | None:
+        """Returns a cached file with its checksum, taken from the listing or the blob's name."""
         path = snapshot / name
-        if not (listed := self.listed.get(name)):
+        listed = self.listed.get(name)
+        if not listed:
             return _by_blob_name(path, name, snapshot.name)
         repo = next((p for p in snapshot.parents if p.name.startswith("models--")), None)
         checksum = listed.checksum or (noted_checksum(repo, listed.blob) if repo else None)
         return known_file(path, checksum, repo, listed.blob) if checksum else None
 
     def is_changed(self, name: str, file: KnownFile | None) -> bool:
-        """Reads a text now. Of weights it knows only what an earlier reading showed."""
+        """Whether the file is known to have the wrong checksum.
+
+        A text file is hashed now. For weights, only a marker from an earlier audit is consulted.
+        """
         if file is None:
             return False
         try:
@@ -56,12 +61,15 @@ class Hashes:
             if is_sound is None and is_text(name) and stamp.size <= _LARGEST_TEXT_BYTES:
                 is_sound = file.checksum.fits(file.path)
         except OSError:
-            return False  # the check for damage says why
+            return False  # `find_damage` reports the reason
         return is_sound is False
 
 
 def in_folder(folder: Path, name: str) -> KnownFile | None:
-    """For a folder of the user's."""
+    """Returns a file in a user's folder with its checksum, if a downloader recorded one.
+
+    Text files get none, because their owner may edit them.
+    """
     if is_text(name):
         return None
     path = folder / name
@@ -69,7 +77,7 @@ def in_folder(folder: Path, name: str) -> KnownFile | None:
 
 
 def _checksum_named(blob: str) -> Checksum | None:
-    """The Hub names a large file by its SHA-256, and a small one as Git does."""
+    """The Hub names a large file's blob by its SHA-256, and a small file's by its Git blob id."""
     return hub_checksum(blob, is_git=len(blob) == 40)
 
 
@@ -82,7 +90,8 @@ def _by_blob_name(path: Path, name: str, commit: str) -> KnownFile | None:
         checksum = noted_checksum(repo, blob)
     else:
         try:
-            # What we call a file for which a mirror gave no hash.
+            # This is the blob name that we make up when a mirror gives no hash. It is not a
+            # checksum.
             made_up = RemoteFile(name, real.stat().st_size, f"{commit}:", "git").blob
         except OSError:
             return None
@@ -91,12 +100,14 @@ def _by_blob_name(path: Path, name: str, commit: str) -> KnownFile | None:
 
 
 def _by_us(folder: Path, name: str) -> KnownFile | None:
+    """Uses the records that `vllm-worker fetch` leaves in a plain folder."""
     blob = read_text(folder / FETCH_RECORDS / name) or ""
     if not _BLOB.fullmatch(blob):
         return None
     checksum = noted_checksum(folder, blob)
     if checksum is None:
-        # Only the Hub's small files have Git's short ids. A bucket's blob names are no checksums.
+        # A bucket's blob names are not checksums. A folder came from the Hub if its config has a
+        # 40-character Git id.
         records = [read_text(folder / FETCH_RECORDS / config) for config in _CONFIGS]
         is_from_hub = any(len(record or "") == 40 for record in records)
         checksum = _checksum_named(blob) if is_from_hub else None
@@ -104,7 +115,7 @@ def _by_us(folder: Path, name: str) -> KnownFile | None:
 
 
 def _by_hub(folder: Path, name: str) -> KnownFile | None:
-    """`hf download --local-dir` notes a hash and a time, and disowns a file that is newer."""
+    """Uses the records of `hf download --local-dir`. They do not apply to a file that is newer."""
     try:
         _, blob, time = (read_text(folder / HUB_RECORDS / f"{name}.metadata") or "").split()
         if (folder / name).stat().st_mtime > float(time):

@@ -1,7 +1,10 @@
-"""Notes of what hashing a file showed. Each holds only until that file is written to or replaced.
+"""Markers: small files that record the result of hashing a file, so it is hashed only once.
 
-A marker is written in place: one that is torn or lost only costs reading the file again.
-On a volume of objects a file can change and keep its stamp, so no marker vouches for one there.
+A marker is valid until its file is written to or replaced. Markers are not written atomically,
+because a broken or lost marker only means that the file is hashed again.
+
+On a volume that is backed by an object store, a file can change and keep its size and times. No
+marker counts as proof there.
 """
 
 import contextlib
@@ -21,11 +24,14 @@ _SHARED, _LOCAL = Path(RECORDS, "verified-v1"), Path("verified", "v1")
 
 @dataclass(frozen=True)
 class Stamp:
-    """Has no inode and no device, since those differ between the hosts that share a volume."""
+    """Identifies one version of a file.
+
+    The inode and the device are left out, because they differ between hosts that share a volume.
+    """
 
     size: int
     mtime_ns: int
-    ctime_ns: int  # unlike the other time, no tool can set it back
+    ctime_ns: int  # unlike the mtime, no tool can set it back
 
 
 def stamp_of(path: Path) -> Stamp:
@@ -35,9 +41,11 @@ def stamp_of(path: Path) -> Stamp:
 
 @dataclass(frozen=True)
 class KnownFile:
-    path: Path  # with no link in it
+    """A file on disk, and the checksum that it should have."""
+
+    path: Path  # with all links resolved
     checksum: Checksum
-    home: Path | None  # the repo or folder whose records go wherever the file goes
+    home: Path | None  # the repo or folder that holds both the file and its marker
     blob: str
 
 
@@ -47,7 +55,10 @@ def known_file(path: Path, checksum: Checksum, home: Path | None, blob: str) -> 
 
 
 def noted_checksum(home: Path, blob: str) -> Checksum | None:
-    """What the file had when it was fetched. Only then is a bucket's ETag proven to be a hash."""
+    """Returns the checksum that the file had when it was fetched.
+
+    This is the only record that a bucket's ETag was confirmed to be a hash.
+    """
     try:
         fields = _read(home / _SHARED / blob)["checksum"]
         return Checksum(fields["kind"], str(fields["digest"]), int(fields["part_size"]))
@@ -60,7 +71,10 @@ class Markers:
     local_dir: Path | None = None  # for files on disks that cannot be written
 
     def recall(self, file: KnownFile, stamp: Stamp) -> bool | None:
-        """Whether the file was sound when it last had this stamp. None if that is not known."""
+        """Whether the file had the right checksum when it had this stamp.
+
+        None if that is not known.
+        """
         for place in filter(None, (_shared_place(file), self._local_place(file))):
             found = _read(place)
             for is_sound in (True, False):
@@ -72,17 +86,17 @@ class Markers:
         shared, local = _shared_place(file), self._local_place(file)
         if local:
             remove(local)
-        # Bad bytes may be the doing of this host's mount, so other hosts judge for themselves.
+        # A failure is not shared with other hosts, because this host's mount may have caused it.
         if shared and is_sound:
             with contextlib.suppress(OSError):
                 shared.parent.mkdir(parents=True, exist_ok=True)
-                # With no stamp, it still gives a bucket's checksum.
-                _write(
-                    shared, _marker(file, stamp if has_true_files(shared.parent) else None, True)
-                )
+                # A marker with no stamp proves nothing, but still records a bucket's checksum.
+                trusted_stamp = stamp if has_true_files(shared.parent) else None
+                _write(shared, _marker(file, trusted_stamp, True))
                 return
         with contextlib.suppress(OSError):
-            # A mount that cannot be written cannot be tried either, and may be of objects.
+            # A read-only FUSE mount may be backed by an object store. Only a write could tell, so
+            # it gets no marker of success.
             if local and not (is_sound and is_on_fuse(file.path)):
                 local.parent.mkdir(parents=True, exist_ok=True)
                 _write(local, _marker(file, stamp, is_sound))
@@ -100,7 +114,7 @@ def _shared_place(file: KnownFile) -> Path | None:
     return file.home / _SHARED / file.blob if file.home else None
 
 
-def _marker(file: KnownFile, stamp: Stamp | None, is_sound: bool) -> dict[str, Any]:
+def _marker(file: KnownFile, stamp: Stamp | None, is_sound: bool) -> dict[str, object]:
     return {
         # Relative, because a pod and a worker mount one volume at different paths.
         "file": os.path.relpath(file.path, file.home or "/"),
@@ -110,8 +124,8 @@ def _marker(file: KnownFile, stamp: Stamp | None, is_sound: bool) -> dict[str, A
     }
 
 
-def _write(place: Path, marker: dict[str, Any]) -> None:
-    # Other workers may be reading the checksum in it.
+def _write(place: Path, marker: dict[str, object]) -> None:
+    # An unchanged marker is not rewritten, because other workers may be reading it.
     if _read(place) != marker:
         place.write_text(json.dumps(marker))
 

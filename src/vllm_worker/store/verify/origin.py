@@ -1,4 +1,4 @@
-"""A folder's weights are only ever completed with weights of the very same model."""
+"""Ensures that a folder's missing weights are taken only from the very same model."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +14,10 @@ from vllm_worker.store.view import fingerprint
 def check_same_weights(
     files: FileSet, origin: str, proof: Callable[[str, Path], bool | None]
 ) -> None:
-    """`files` has the folder as its first copy. `proof` compares with the origin's checksum."""
+    """Raises WorkerError if a weight file in the folder differs from the origin's.
+
+    The first copy in `files` is the folder. `proof` compares a file with the origin's checksum.
+    """
     own, *cached = files.copies
     kept = {
         name: (own.folder / name).stat().st_size
@@ -28,8 +31,9 @@ def check_same_weights(
             sound = not find_damage(name, theirs)
             if sound and fingerprint({name: ours}) != fingerprint({name: theirs}):
                 differing.append(name)
-    # A fine-tune has the sizes of its base, so one shard is read in full.
-    if not differing and (shared := [name for name in kept if files.source_has(name)]):
+    # A fine-tune has the same file sizes as its base model, so one shard is hashed in full.
+    shared = [name for name in kept if files.source_has(name)]
+    if shared and not differing:
         smallest = min(shared, key=lambda name: (kept[name], name))
         differing = [smallest] if proof(smallest, own.folder / smallest) is False else []
     if differing:

@@ -1,9 +1,8 @@
-"""Check the Python files that a model's configs name, as far as the engine would run them."""
+"""Checks that the Python files which the engine would import from a model are present."""
 
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
 
 from vllm_worker.codes import Code
 from vllm_worker.store.listing import is_safe_name
@@ -21,8 +20,11 @@ CODE_CONFIGS = ("config.json", "tokenizer_config.json", *PROCESSOR_CONFIGS)
 _RELATIVE_IMPORT = re.compile(r"^[ \t]*from[ \t]+\.(\w[\w.]*)[ \t]+import\b", re.MULTILINE)
 
 
-def auto_map(content: dict[str, Any]) -> dict[str, str]:
-    """Auto class -> "[repo--]module.Class". Of a slow and a fast tokenizer, the fast one runs."""
+def auto_map(content: Mapping[str, object]) -> dict[str, str]:
+    """Returns a config's `auto_map` as {auto class: "[repo--]module.Class"}.
+
+    If it names both a slow and a fast tokenizer, the fast one is returned, since that one is used.
+    """
     entries = content.get("auto_map")
     if isinstance(entries, list):
         entries = {"AutoTokenizer": entries}
@@ -34,7 +36,7 @@ def auto_map(content: dict[str, Any]) -> dict[str, str]:
     return found
 
 
-def architectures(config: dict[str, Any]) -> list[str]:
+def architectures(config: Mapping[str, object]) -> list[str]:
     names = config.get("architectures")
     return [str(name) for name in names] if isinstance(names, list) else []
 
@@ -42,6 +44,7 @@ def architectures(config: dict[str, Any]) -> list[str]:
 def module_faults(
     files: FileSet, modules: Iterable[str], named_by: str, used: set[str]
 ) -> list[Fault]:
+    """Checks the modules and all that they import relatively, and adds them to `used`."""
     faults, pending = [], [(name, named_by) for name in sorted(modules)]
     seen = set()
     for name, why in pending:
@@ -50,9 +53,12 @@ def module_faults(
         if name in seen:
             continue
         seen.add(name)
-        if problem := files.problem(name):
+        problem = files.problem(name)
+        if problem:
             faults.append(Fault(name, f"{problem} ({why})"))
-        elif path := files.path(name):
+            continue
+        path = files.path(name)
+        if path:
             used.add(name)
             for module in _RELATIVE_IMPORT.findall(read_text(path) or ""):
                 imported = posixpath.join(posixpath.dirname(name), module.replace(".", "/"))
@@ -61,8 +67,9 @@ def module_faults(
 
 
 def _targets_in_use(
-    files: FileSet, needs: Needs, config: dict[str, Any]
+    files: FileSet, needs: Needs, config: Mapping[str, object]
 ) -> Iterator[tuple[str, str]]:
+    """Yields the config's name and the `auto_map` target for each class that will be imported."""
     if needs.config:
         native = not needs.transformers_backend and (
             not needs.architectures or needs.architectures.intersection(architectures(config))
@@ -96,10 +103,11 @@ def check_remote_code(files: FileSet, needs: Needs, findings: Findings) -> None:
     wanted: dict[str, set[str]] = {}
     for config_name, target in _targets_in_use(files, needs, config):
         repo, _, local = target.rpartition("--")
+        repo = repo or needs.code_repo or ""
         module = local.rpartition(".")[0].replace(".", "/") + ".py"
         if not is_safe_name(module):
             findings.warnings.append(f"{config_name} names code that we cannot check: {target!r}.")
-        elif repo := repo or needs.code_repo or "":
+        elif repo:
             findings.foreign_code.setdefault(repo, set()).add(module)
         else:
             wanted.setdefault(config_name, set()).add(module)

@@ -1,23 +1,24 @@
-"""Repairs whose meaning is clear. They are made in our view, never in the user's files."""
+"""Repairs faults whose fix is unambiguous. Repairs go into the view, never the user's files."""
 
 import contextlib
 import json
 import re
-from typing import Any
 
 from vllm_worker.store.needs import Findings
 from vllm_worker.store.verify.fileset import FileSet
 from vllm_worker.system.text import decode_text
 
 _LARGEST_PARSED_BYTES = 1_000_000
-# Sharded training wraps a model in a class of its own, whose name is then saved.
+# Distributed training wraps a model in a subclass, and that subclass's name gets saved in the
+# config.
 _WRAPPER = re.compile(r"^(FSDP2?|DDP)(?=[A-Z])")
 
 
 def repair_texts(files: FileSet, findings: Findings) -> None:
-    """The libraries read only strict JSON, and text only as plain UTF-8."""
+    """Rewrites files as strict JSON and plain UTF-8, which is all that transformers can read."""
     for name in sorted(findings.used - findings.rewritten.keys()):
-        if not name.endswith((".json", ".jinja")) or not (path := files.path(name)):
+        path = files.path(name) if name.endswith((".json", ".jinja")) else None
+        if not path:
             continue
         with contextlib.suppress(OSError, ValueError), path.open("rb") as file:
             data = file.read(_LARGEST_PARSED_BYTES)
@@ -41,7 +42,7 @@ def _is_strict(data: bytes) -> bool:
     return True
 
 
-def repair_config(findings: Findings, key: str, value: Any, why: str) -> None:
+def repair_config(findings: Findings, key: str, value: object, why: str) -> None:
     findings.warnings.append(
         f"config.json has {key} {findings.config.get(key)}, {why}; the engine gets {value}."
     )

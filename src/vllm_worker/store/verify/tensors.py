@@ -1,8 +1,7 @@
-"""Checks the tensors that the weights' headers describe against the model's config."""
+"""Compares the tensor names and shapes in the safetensors headers with the model's config."""
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from vllm_worker.codes import Code
 from vllm_worker.store.needs import Fault, Findings, Needs
@@ -31,6 +30,7 @@ def unusable(name: str, problem: str, hint: str) -> Fault:
 
 
 def find_placeholders(name: str, shapes: Mapping[str, list[int]]) -> Fault | None:
+    """Detects the empty tensors that DeepSpeed ZeRO-3 saves if the weights are not gathered."""
     empty = [key for key, shape in shapes.items() if shape == [0] and key.endswith(".weight")]
     if not empty:
         return None
@@ -41,28 +41,39 @@ def find_placeholders(name: str, shapes: Mapping[str, list[int]]) -> Fault | Non
 
 
 def check_tensors(files: FileSet, needs: Needs, findings: Findings) -> None:
-    if not findings.weights or not (shapes := files.shapes(first := findings.weights[0])):
+    """Adds faults for weights that contradict the config, and repairs an outdated `vocab_size`."""
+    if not findings.weights:
         return
-    if fault := find_placeholders(first, shapes) or _find_wrapper(first, shapes):
+    first = findings.weights[0]
+    shapes = files.shapes(first)
+    if not shapes:
+        return
+    fault = find_placeholders(first, shapes) or _find_wrapper(first, shapes)
+    if fault:
         findings.faults.append(fault)
         return
     config = {**findings.config, **needs.hf_overrides}
     if "auto_map" in config or needs.role != "model" or not needs.config:
         return
-    depth = config["num_hidden_layers"] if isinstance(config.get("num_hidden_layers"), int) else 0
-    telling = _shards_named_by_index(files, findings, depth)
+    stated_depth = config.get("num_hidden_layers")
+    depth = stated_depth if isinstance(stated_depth, int) else 0
+    key_shards = _shards_named_by_index(files, findings, depth)
     parts = {
-        name: files.shapes(name) for name in (findings.weights if telling is None else telling)
+        name: files.shapes(name)
+        for name in (findings.weights if key_shards is None else key_shards)
     }
     homes = {key: name for name, part in parts.items() for key in part}
     shapes = {key: shape for part in parts.values() for key, shape in part.items()}
-    if not all(parts.values()) or len(embedding := shapes.get(_EMBEDDING, [])) != 2:
+    embedding = shapes.get(_EMBEDDING, [])
+    if not all(parts.values()) or len(embedding) != 2:
         return
-    found: dict[str, tuple[str, Any]] = {"hidden_size": (_EMBEDDING, embedding[1])}
+    found: dict[str, tuple[str, int]] = {"hidden_size": (_EMBEDDING, embedding[1])}
     is_packed = "quantization_config" in config or "compression_config" in config
-    if len(down := shapes.get(_DOWN, [])) == 2 and not is_packed and down[0] == embedding[1]:
+    down = shapes.get(_DOWN, [])
+    if len(down) == 2 and not is_packed and down[0] == embedding[1]:
         found["intermediate_size"] = (_DOWN, down[1])
-    if telling is None and 0 < (layers := _count_layers(shapes, depth)) < depth:
+    layers = _count_layers(shapes, depth) if key_shards is None else depth
+    if 0 < layers < depth:
         found["num_hidden_layers"] = (_EMBEDDING, layers)
     hint = "Use the config.json that was saved with these weights."
     faults = [
@@ -78,8 +89,10 @@ def check_tensors(files: FileSet, needs: Needs, findings: Findings) -> None:
         repair_config(findings, "vocab_size", embedding[0], "but the embeddings were resized")
 
 
-def _is_stated(config: Mapping[str, Any], field: str, size: int) -> bool:
-    """Under any key of that sort, as a family may have `dense_intermediate_size`, say."""
+def _is_stated(config: Mapping[str, object], field: str, size: int) -> bool:
+    """Whether the config has `size` under `field` or a similar key, such as
+    `dense_intermediate_size`.
+    """
     for key, value in config.items():
         values = value if isinstance(value, list) else [value]
         if re.search(_KEYS_OF_A_SORT[field], key) and size in values:
@@ -88,9 +101,12 @@ def _is_stated(config: Mapping[str, Any], field: str, size: int) -> bool:
 
 
 def find_missing_head(
-    files: FileSet, findings: Findings, config: Mapping[str, Any]
+    files: FileSet, findings: Findings, config: Mapping[str, object]
 ) -> Fault | None:
-    """Where the names alone show it. The engine checks every parameter of every model."""
+    """Detects a missing lm_head, where the tensor names alone prove it.
+
+    This only makes the error come early. The engine later checks every parameter of every model.
+    """
     is_causal = "ForCausalLM" in str(config.get("architectures")) and "auto_map" not in config
     if config.get("tie_word_embeddings") is not False or not is_causal:
         return None
@@ -112,9 +128,9 @@ def find_missing_head(
 
 
 def _shards_named_by_index(files: FileSet, findings: Findings, depth: int) -> set[str] | None:
-    """Those with the tensors to compare, since on a network volume each header is a round trip.
+    """Returns only the shards with the tensors to compare, to save reads on a network volume.
 
-    None unless an index vouches for every layer.
+    Returns None unless there is an index that lists every layer. All headers must then be read.
     """
     homes = files.mapping(_INDEX).get("weight_map") if _INDEX in findings.used else None
     if not isinstance(homes, dict) or _count_layers(homes, depth) < depth:

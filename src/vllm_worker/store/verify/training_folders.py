@@ -1,4 +1,4 @@
-"""Knows the folders that training tools leave, and where the model is in them."""
+"""Recognises the output folders of training tools, and finds the model in them."""
 
 import posixpath
 import re
@@ -18,7 +18,7 @@ _FINISHED = re.compile(r"merged|final|export")
 
 
 def nested_model(names: Collection[str]) -> str | None:
-    """The folder below that holds a model: a finished one, or else the latest checkpoint."""
+    """Returns the subfolder with a finished model, or else the one with the latest checkpoint."""
     holders = {posixpath.dirname(n) for n in names if _MODEL_FILE.fullmatch(posixpath.basename(n))}
     configs = ("config.json", "adapter_config.json")
     folders = [f for f in sorted(holders) if f and any(f"{f}/{name}" in names for name in configs)]
@@ -30,12 +30,15 @@ def nested_model(names: Collection[str]) -> str | None:
 
 
 def is_run(folder: str) -> bool:
+    """Whether the subfolder's name is one that training tools use."""
     return bool(_STEP.search(folder) or _FINISHED.search(folder) or "checkpoint" in folder)
 
 
 def unmerged_shards(names: Collection[str]) -> Fault | None:
+    """Detects a checkpoint that has one file for each GPU, and names the tool that merges it."""
     for pattern, tool in _PER_RANK.items():
-        if shards := sorted(n for n in names if re.fullmatch(pattern, posixpath.basename(n))):
+        shards = sorted(n for n in names if re.fullmatch(pattern, posixpath.basename(n)))
+        if shards:
             problem = "is one rank's part of a sharded training checkpoint, which vLLM cannot read"
             hint = f"Merge the parts into one model with {tool}, and serve the result."
             return Fault(shards[0], problem, Code.WEIGHTS_UNUSABLE, hint)

@@ -1,4 +1,4 @@
-"""The weight formats vLLM loads, and the check that one of them is whole."""
+"""Lists the weight formats that vLLM loads, and checks that a model is complete in one of them."""
 
 import re
 from collections.abc import Iterable
@@ -64,11 +64,12 @@ def is_weight(name: str) -> bool:
 
 
 def formats_for(needs: Needs) -> tuple[WeightFormat, ...]:
-    """In vLLM's order of preference. Empty for a loader whose files we do not know."""
+    """Returns the formats in vLLM's order of preference, or () for an unknown loader."""
     return _ADAPTER if needs.role == "adapter" else _BY_LOAD_FORMAT.get(needs.load_format, ())
 
 
 def offered_formats(names: Iterable[str], needs: Needs) -> dict[WeightFormat, list[str]]:
+    """Returns the formats that are among `names`, each with its files."""
     names = set(names)
     offered = {}
     for weight_format in formats_for(needs):
@@ -84,6 +85,7 @@ def offered_formats(names: Iterable[str], needs: Needs) -> dict[WeightFormat, li
 
 
 def indexed_shards(files: FileSet, weight_format: WeightFormat) -> list[str] | None:
+    """Returns the files that the format's index names, or None if there is no valid index."""
     weight_map = files.mapping(weight_format.index).get("weight_map")
     try:
         shards = set(weight_map.values()) if isinstance(weight_map, dict) else set()
@@ -94,7 +96,7 @@ def indexed_shards(files: FileSet, weight_format: WeightFormat) -> list[str] | N
 
 
 def _numbered_siblings(members: list[str]) -> list[str]:
-    """With no index, "-00002-of-00005" still tells which shards there should be."""
+    """Adds the missing shards of each series, which a name such as "-00002-of-00005" implies."""
     series: dict[tuple[str, int, str, int], set[int]] = {}
     for match in filter(None, map(_SHARD.fullmatch, members)):
         key = (match[1], len(match[2]), match[3], int(match[4]))
@@ -107,10 +109,14 @@ def _numbered_siblings(members: list[str]) -> list[str]:
 
 
 def _saves(members: list[str]) -> list[list[str]]:
-    """The files of each save that is here, whole or not. The usual name comes first."""
+    """Groups the files by save, where a save is one run of `save_pretrained` or the like.
+
+    An incomplete save is included. Saves with the usual file names come first.
+    """
     series: dict[str, list[str]] = {}
     for name in sorted(members, key=lambda name: (name.count("."), name)):
-        if match := _SHARD.fullmatch(name):
+        match = _SHARD.fullmatch(name)
+        if match:
             series.setdefault(match[1] + match[3], []).append(name)
         elif _WHOLE.fullmatch(name):
             series[name] = [name]
@@ -127,9 +133,13 @@ def _tensors(files: FileSet, shards: list[str]) -> set[str]:
 
 
 def _choose_save(files: FileSet, members: list[str]) -> tuple[list[str], list[Fault]]:
-    """With no index, vLLM loads every file, and one save would overwrite parts of another."""
+    """Chooses one save from a folder that has several and no index.
+
+    vLLM would load every file, so the tensors of one save would overwrite those of another.
+    """
     saves = _saves(members)
-    if len(saves) < 2 or not (whole := [save for save in saves if _is_whole(files, save)]):
+    whole = [save for save in saves if _is_whole(files, save)] if len(saves) > 1 else []
+    if not whole:
         return _numbered_siblings(members), []
     chosen, own = whole[0], _tensors(files, whole[0])
     rivals = [s for s in saves if s is not chosen and (own & _tensors(files, s) or not own)]
@@ -145,7 +155,7 @@ def _choose_save(files: FileSet, members: list[str]) -> tuple[list[str], list[Fa
 
 
 def _is_stale(files: FileSet, indexed: list[str], members: list[str]) -> bool:
-    """An index of an earlier save, as opposed to one whose shards are still to be fetched."""
+    """Whether the index is left from an earlier save, and does not just name shards to fetch."""
     if _is_whole(files, indexed) or all(map(files.source_has, indexed)):
         return False
     return any(not set(save) & set(indexed) and _is_whole(files, save) for save in _saves(members))
@@ -154,11 +164,12 @@ def _is_stale(files: FileSet, indexed: list[str], members: list[str]) -> bool:
 def _check_format(
     files: FileSet, weight_format: WeightFormat, members: list[str]
 ) -> tuple[list[str], list[Fault], bool]:
-    """Also returns whether the index was followed."""
+    """Returns the format's shards, their faults, and whether an index named the shards."""
     faults, shards, why = [], None, ""
     index = weight_format.index
     if index in files.names and index not in files.promised:
-        if not (shards := indexed_shards(files, weight_format)):
+        shards = indexed_shards(files, weight_format)
+        if not shards:
             faults.append(Fault(index, files.problem(index) or "has no usable weight_map"))
         elif _is_stale(files, shards, members):
             shards = None
@@ -168,11 +179,15 @@ def _check_format(
         shards, ambiguities = _choose_save(files, members)
         faults += ambiguities
     files.examine(shards)
-    faults += [Fault(name, problem + why) for name in shards if (problem := files.problem(name))]
+    for name in shards:
+        problem = files.problem(name)
+        if problem:
+            faults.append(Fault(name, problem + why))
     return shards, faults, bool(why) or index in files.promised
 
 
 def _hide_strays(files: FileSet, chosen: WeightFormat, findings: Findings) -> None:
+    """Keeps out of the view the files that vLLM would load although they are not the model's."""
     loadable = {n for n in files.names if "/" not in n and fnmatchcase(n, chosen.pattern)}
     strays = {n for n in loadable - {*findings.weights} if not TRAINING_STATE.fullmatch(n)}
     strays |= {chosen.index} & files.names
@@ -193,12 +208,13 @@ def _listed_weights(files: FileSet, needs: Needs) -> list[str]:
 
 
 def check_weights(files: FileSet, needs: Needs, findings: Findings) -> None:
+    """Chooses the weight format and files, and adds them and their faults to `findings`."""
     formats = formats_for(needs)
     if not formats:
         findings.warnings.append(f"The weights for LOAD_FORMAT={needs.load_format} are unchecked.")
         findings.used.update(filter(is_weight, files.names))
-        at_source = filter(is_weight, files.sizes or ())
-        if not any(map(is_weight, files.names)) and (first := next(at_source, None)):
+        first = next(filter(is_weight, files.sizes or ()), None)
+        if first and not any(map(is_weight, files.names)):
             findings.faults.append(Fault(first, "is missing"))
         return
     offered = offered_formats(files.names, needs) or {
@@ -211,10 +227,11 @@ def check_weights(files: FileSet, needs: Needs, findings: Findings) -> None:
     listed = offered_formats(_listed_weights(files, needs), needs)
     for weight_format, members in offered.items():
         if not files.source_has(weight_format.index):
-            # With no index, vLLM loads whichever files it finds, and would miss none of them.
+            # With no index, vLLM loads the files that it finds, and would not notice that one is
+            # missing.
             members = sorted({*members, *listed.get(weight_format, ())})
         checked.append((weight_format, *_check_format(files, weight_format, members)))
-        # Stray .bin or .pt files, a projector say, are no stand-in for broken safetensors.
+        # Other .bin or .pt files, such as a projector's, must not replace broken safetensors.
         whole_model = len(checked) == 1 or any("model" in name for name in members)
         if whole_model and not checked[-1][2]:
             chosen, shards, faults, by_index = checked.pop()
@@ -237,7 +254,8 @@ def _report_no_weights(files: FileSet, needs: Needs, findings: Findings) -> None
     known_elsewhere = offered_formats(files.sizes or (), needs)
     nested = [name for name in present if "/" in name and not name[0].isdigit()]
     is_training_run = is_run(nested_model(files.names) or "")
-    if not is_training_run and (unmerged := unmerged_shards(files.names)):
+    unmerged = None if is_training_run else unmerged_shards(files.names)
+    if unmerged:
         findings.faults.append(unmerged)
     elif is_training_run and not known_elsewhere:
         findings.faults.append(Fault(wanted, "is missing: the weights are in folders below"))

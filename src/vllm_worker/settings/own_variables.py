@@ -1,4 +1,4 @@
-"""Reads the worker's own variables."""
+"""Reads the worker's own variables, as opposed to those that set vLLM's flags."""
 
 import ipaddress
 import os
@@ -13,11 +13,12 @@ from vllm_worker.settings.paths import lora_source
 from vllm_worker.settings.values import BadValue, convert
 from vllm_worker.vllm_facts.flag_names import FlagName
 
-# Fields of Settings that vLLM's spelling of flags can set too.
+# These fields of Settings can also be set as vLLM options, such as --model.
 ALSO_FLAGS = (FlagName.MODEL, FlagName.HF_TOKEN)
 
 
 def read_own(draft: Draft, given: Mapping[str, str]) -> tuple[dict[str, Any], list[str]]:
+    """Returns the values by field of Settings, and the faults that concern only the listener."""
     own: dict[str, Any] = {}
     listener_faults: list[str] = []
     for field, variable in OWN_VARIABLES.items():
@@ -35,6 +36,7 @@ def read_own(draft: Draft, given: Mapping[str, str]) -> tuple[dict[str, Any], li
 
 
 def _refine_own(field: str, value: Any) -> Any:
+    """Normalises and checks the value of one field. Raises BadValue if it is invalid."""
     if field in ("base_path", "local_cache_dir"):
         return Path(os.path.abspath(os.path.expanduser(value)))
     if field == "startup_cache_home":
@@ -70,6 +72,7 @@ def token(value: str) -> str:
 
 
 def repo_on_main(reference: str, instead: str) -> str:
+    """Returns the repo's id. A revision in it is refused, and `instead` says where to give it."""
     repo, revision = split_hub_url(reference)
     if revision:
         raise BadValue(f"names a revision; give the id alone, and the revision as {instead}")

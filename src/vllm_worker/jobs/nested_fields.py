@@ -1,6 +1,4 @@
-"""A job may give a field in several places. This makes one level of them."""
-
-from typing import Any
+"""Flattens a job's fields, which may be at its top level, in `sampling_params` or `extra_body`."""
 
 from vllm_worker.codes import Code
 from vllm_worker.jobs.refusals import refuse
@@ -11,16 +9,18 @@ from vllm_worker.jobs.values import as_object, put
 NATIVE_FIELDS = ("prompt", "messages", "sampling_params", "apply_chat_template")
 ROUTE_FIELDS = ("openai_route", "openai_input", "route", "body", "method")
 SHAPE_FIELDS = ("prompt", "messages", *ROUTE_FIELDS)
-# Old clients still send these. Chunks now size themselves, and a whole reply has both formats.
+# worker-vllm's clients still send these. They have no effect, because chunks are sized
+# automatically and a whole reply has both formats.
 _OLD_FIELDS = ("max_batch_size", "min_batch_size", "batch_size_growth_factor", "use_openai_format")
 # worker-vllm reads these few from the top level, and the rest from "sampling_params".
 _READ_AT_THE_TOP = (*NATIVE_FIELDS, "stream")
-# Each is looked at several times, on the loop that all jobs share.
+# Each field is examined several times on the event loop that all jobs share, so their number is
+# limited.
 _MOST_FIELDS = 1000
 
 
-def as_fields(name: str, value: Any) -> Json:
-    """A copy of an object whose keys are a job's fields."""
+def as_fields(name: str, value: object) -> Json:
+    """Returns a copy of the JSON object `value`, after checking how many fields it has."""
     fields = as_object(name, value)
     if len(fields) > _MOST_FIELDS:
         message = f'"{name}" has {len(fields):,} fields; the limit is {_MOST_FIELDS:,}.'
@@ -29,7 +29,10 @@ def as_fields(name: str, value: Any) -> Json:
 
 
 def overlay(lower: Json, upper: Json, where: str, warnings: list[str]) -> Json:
-    """The fields of both. Those of `upper` win, whichever name each has for a thing."""
+    """Merges two sets of fields. `upper` wins, even if `lower` has another name for the setting.
+
+    `where` describes the place of `upper`, for the warning about a conflict.
+    """
     if not (lower and upper):
         return _without_nulls(lower) | upper
     given = {meaning_of(name): value for name, value in upper.items() if is_given(value)}
@@ -44,6 +47,7 @@ def overlay(lower: Json, upper: Json, where: str, warnings: list[str]) -> Json:
 
 
 def flatten_job(job: Json, warnings: list[str]) -> Json:
+    """Flattens a native job, and drops the fields that are null."""
     outer = _without_nulls(job)
     inner = _without_nulls(as_fields("sampling_params", outer.pop("sampling_params", None)))
     top = {name: outer.pop(name) for name in _READ_AT_THE_TOP if name in outer}
@@ -52,7 +56,7 @@ def flatten_job(job: Json, warnings: list[str]) -> Json:
 
 
 def flatten_body(body: Json, warnings: list[str]) -> Json:
-    """Its nulls stay, because vLLM tells a null "max_tokens" from a missing one."""
+    """Flattens a route's body. Nulls are kept, since a null "max_tokens" differs from none."""
     outer = dict(body)
     inner = as_fields("sampling_params", outer.pop("sampling_params", None))
     return _unwrapped(overlay(inner, outer, 'outside "sampling_params"', warnings))

@@ -1,8 +1,7 @@
-"""Structured output in spellings that vLLM would accept and not enforce."""
+"""Translates the ways to ask for structured output that vLLM would accept but not enforce."""
 
 import functools
 import logging
-from typing import Any
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import WorkerError
@@ -22,7 +21,8 @@ _OLD_NAMES = {
     "guided_decoding_backend": "backend",
     "structural_tag": "structural_tag",
 }
-# Those of llama.cpp, SGLang and text-generation-webui. Front ends send them empty when unused.
+# The names that llama.cpp, SGLang and text-generation-webui use. Front ends send them empty when
+# unused.
 _OTHER_NAMES = {
     "json_schema": "json",
     "regex": "regex",
@@ -39,7 +39,7 @@ _OWN_SPELLING = {RESPONSES: '"text.format"', MESSAGES: '"output_config.format"'}
 
 
 def translate_structured_output(body: Json, route: str) -> None:
-    """Rewrite `body` so that its constraint is enforced, or refuse it."""
+    """Rewrites `body` so that vLLM enforces its constraint, or raises WorkerError."""
     options = _collect_options(body)
     response_format = body.get("response_format")
     has_format = isinstance(response_format, dict) and response_format.get("type") != "text"
@@ -72,10 +72,12 @@ def _collect_options(body: Json) -> Json:
         if value is not None:
             put(options, name, value)
     for old, new in _OLD_NAMES.items():
-        if (value := body.pop(old, None)) is not None:
+        value = body.pop(old, None)
+        if value is not None:
             put(options, new, unquote(value) if new == "choice" else value)
     for other, new in _OTHER_NAMES.items():
-        if (value := body.pop(other, None)) not in (None, "", {}):
+        value = body.pop(other, None)
+        if value not in (None, "", {}):
             put(options, new, _bare_schema(value) if new == "json" else value)
     for name in body:
         if name.startswith("guided_") or name == "structured_output":
@@ -85,21 +87,24 @@ def _collect_options(body: Json) -> Json:
     return options
 
 
-def _bare_schema(value: Any) -> Any:
-    """OpenAI wraps a schema with its name. Read as a schema itself, that would allow anything."""
+def _bare_schema(value: object) -> object:
+    """Unwraps OpenAI's {"name": ..., "schema": ...}.
+
+    Read as a schema, it would allow any output.
+    """
     value = unquote(value)
-    is_wrapped = isinstance(value, dict) and isinstance(value.get("schema"), dict)
-    return value["schema"] if is_wrapped else value
+    inner = value.get("schema") if isinstance(value, dict) else None
+    return inner if isinstance(inner, dict) else value
 
 
-def _adds_nothing(response_format: Json, schema: Any) -> bool:
+def _adds_nothing(response_format: Json, schema: object) -> bool:
     if response_format.get("type") not in ("json_object", "json_schema"):
         return False
     return _bare_schema(response_format.get("json_schema")) in (None, schema)
 
 
 def _with_schema_in_place(response_format: Json) -> Json:
-    """Other servers take the schema beside the type, where vLLM does not look."""
+    """Moves a `schema` that stands beside `type`, as other servers take it, to where vLLM looks."""
     if "schema" not in response_format or "json_schema" in response_format:
         return response_format
     named = {"name": "response", "schema": response_format["schema"]}

@@ -1,15 +1,14 @@
-"""Fields that name something which outlives the job, and so could be another caller's.
+"""Guards the fields that name state which outlives a job, and so may be another caller's.
 
-The engine's front disarms ids and uuids on every route. Here the caller is told so.
+engine/front removes request ids and media uuids on every route. This module warns the caller of
+that, and refuses the transfer parameters.
 """
-
-from typing import Any
 
 from vllm_worker.codes import Code
 from vllm_worker.jobs.refusals import refuse
 from vllm_worker.jobs.request import RESPONSES, Json
 
-# They name hosts, and blocks of memory that hold what other requests have computed.
+# These fields name hosts, and blocks of memory that hold what other requests have computed.
 _TRANSFERS = ("kv_transfer_params", "ec_transfer_params")
 
 
@@ -32,7 +31,7 @@ def warn_of_ignored_keys(fields: Json, route: str, warnings: list[str]) -> None:
         warnings.append('"uuid" is ignored: the worker recognises media by their content.')
 
 
-def _has_named_media(messages: Any) -> bool:
+def _has_named_media(messages: object) -> bool:
     for message in messages if isinstance(messages, list) else ():
         parts = message.get("content") if isinstance(message, dict) else None
         if isinstance(parts, list) and any(isinstance(p, dict) and p.get("uuid") for p in parts):
