@@ -1,4 +1,4 @@
-"""From a download's last byte to the first result, beside the released commit."""
+"""From a download's last byte to the first result, with and without the early start."""
 
 import sys
 import tempfile
@@ -10,11 +10,16 @@ from pathlib import Path
 from benchmarks import servers
 from testbed.made_up_models import REPO
 from testbed.real_models import write_small_model
-from testbed.released import released
 from testbed.sources import Hub
 
-ROW = "s from last byte to first result, 1.6 GB at 60 MB/s (baseline: release 0.1.0)"
+ROW = "s from last byte to first result, 1.6 GB at 60 MB/s (baseline: no early start)"
 BYTES_PER_SECOND = 60e6
+_WITHOUT_EARLY_START = """
+from unittest.mock import patch
+import vllm_worker
+with patch("vllm_worker.startup.attempt._can_start_early", return_value=False):
+    vllm_worker.start()
+"""
 _SHAPE = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 16}
 _HEADS = {"num_attention_heads": 32, "num_key_value_heads": 4}
 
@@ -32,13 +37,7 @@ class _Link:
 
 def measure(rounds: int) -> Iterator[tuple[str, str, float]]:
     """Yields row, side and seconds."""
-    sides = {
-        "ours": {},
-        "baseline": {
-            "command": (sys.executable, str(released("handler.py"))),
-            "PYTHONPATH": str(released("src")),
-        },
-    }
+    sides = {"ours": {}, "baseline": {"command": (sys.executable, "-c", _WITHOUT_EARLY_START)}}
     with tempfile.TemporaryDirectory() as folder, Hub() as hub:
         write_small_model(Path(folder), shards=9, stored="float16", **_SHAPE, **_HEADS)
         hub.publish(REPO, {path.name: path for path in Path(folder).iterdir()})

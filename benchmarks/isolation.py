@@ -14,10 +14,10 @@ from typing import Any
 
 import psutil
 
+from benchmarks import servers
 from testbed import heavy_jobs
 from testbed.harness import Endpoint, wait_for
 from testbed.real_models import write_small_model
-from testbed.released import released
 
 CAP_MB = 5000
 VISION = {
@@ -27,7 +27,8 @@ VISION = {
 SPEECH = {"MODEL_NAME": "openai/whisper-tiny", "MAX_MODEL_LEN": "448"}
 # A CPU takes many minutes over a long batch of media. What it holds at once shows much sooner.
 WATCHED_SECONDS = 25
-THROUGHPUT = "s for {} alone (baseline: release 0.1.0)"
+THROUGHPUT = "s for {} alone"
+_CONTEXT = 131072
 _ALONE = {
     "1,000 prompts": heavy_jobs.TEXT_KINDS["prompts"][0](1000),
     "n=256": heavy_jobs.TEXT_KINDS["choices"][0](256),
@@ -115,8 +116,8 @@ def _is_idle(endpoint: Endpoint) -> bool:
 
 
 def _text_model(folder: str) -> dict[str, str]:
-    model = write_small_model(Path(folder, "model"), max_position_embeddings=131072)
-    return {"MODEL_NAME": model, "MAX_MODEL_LEN": "131072", "KV_CACHE_MEMORY_BYTES": "1G"}
+    model = write_small_model(Path(folder, "model"), max_position_embeddings=_CONTEXT)
+    return {"MODEL_NAME": model, "MAX_MODEL_LEN": str(_CONTEXT), "KV_CACHE_MEMORY_BYTES": "1G"}
 
 
 def table(*, single_jobs: bool = True, batches: bool = True) -> Iterator[str]:
@@ -143,18 +144,21 @@ def table(*, single_jobs: bool = True, batches: bool = True) -> Iterator[str]:
 
 
 def measure(rounds: int) -> Iterator[tuple[str, str, float]]:
-    """Yields row, side and value."""
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        model = _text_model(folder)
-        old = {
-            "command": [sys.executable, str(released("handler.py"))],
-            "PYTHONPATH": str(released("src")),
+    """Yields row, side and value. The baseline is vLLM's server, which has no fair queue."""
+    with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
+        folder = Path(name)
+        model = _text_model(name)["MODEL_NAME"]
+        flags = servers.SIDE_BY_SIDE_FLAGS | {"max_model_len": str(_CONTEXT)}
+        sides = {
+            "ours": stack.enter_context(servers.ours(model, folder, flags)),
+            "baseline": stack.enter_context(
+                servers.baseline(model, folder, folder / "caches", offline=True, flags=flags)
+            ),
         }
-        sides = {"ours": stack.enter_context(Endpoint(**model)).wait_ready()}
-        sides["baseline"] = stack.enter_context(Endpoint(**model, **old)).wait_ready()
-        for name, job in _ALONE.items():
+        for row, body in _ALONE.items():
             for number in range(2 * rounds + 1):
-                for side, endpoint in sides.items():
-                    seconds = seconds_of(endpoint, job)
+                for side, server in sides.items():
+                    started = time.monotonic()
+                    server.complete(body)
                     if number:  # the first warms up
-                        yield THROUGHPUT.format(name), side, seconds
+                        yield THROUGHPUT.format(row), side, time.monotonic() - started

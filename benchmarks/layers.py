@@ -30,18 +30,18 @@ async def pass_through(job: dict[str, Any]) -> Any:
 
 
 async def _work(handler: Any) -> None:
-    handling = runner_on(scripted_worker(os.environ), handler)
+    runner = runner_on(scripted_worker(os.environ), handler)
     await runpod_queue.take_jobs(
-        handling.run_job,
+        runner.run_job,
         concurrency=STREAMS,
         stop=asyncio.Event(),
-        new_aggregate=handling.new_aggregate,
+        new_aggregate=runner.new_aggregate,
     )
 
 
 def _endpoint(handler: str) -> Endpoint:
     command = [sys.executable, "-m", "benchmarks.layers", "--worker", handler]
-    return Endpoint(command=command, PYTHONPATH=str(ROOT))
+    return Endpoint(command=command, PYTHONPATH=f"{ROOT / 'src'}:{ROOT}")
 
 
 def handler_cost() -> tuple[float, float]:

@@ -225,12 +225,12 @@ def test_pruning_leaves_what_is_not_ours(worker, monkeypatch):
     assert worker("a").archive("model").exists()
 
 
-def test_a_named_home_is_read_before_the_volume_and_needs_none(worker, tmp_path):
+def test_a_named_store_is_read_before_the_volume_and_needs_none(worker, tmp_path):
     home = archive_stores.FolderStore(tmp_path / "image/v1")
     fill(worker("a"), data=b"from the volume").publish("model", NOTHING)
-    assert replace(worker("b"), named_home=home).restore("model") == "hit"
-    fill(replace(worker("c"), volume=None, named_home=home), data=b"baked").publish(
+    assert replace(worker("b"), named_store=home).restore("model") == "hit"
+    fill(replace(worker("c"), volume=None, named_store=home), data=b"baked").publish(
         "model", NOTHING
     )
-    assert replace(worker("d"), named_home=home).restore("model") == "hit"
+    assert replace(worker("d"), named_store=home).restore("model") == "hit"
     assert (worker("d").folder / "vllm/graph").read_bytes() == b"baked"

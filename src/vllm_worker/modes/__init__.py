@@ -1,1 +1,1 @@
-"""Where jobs come from. Each mode only feeds the one request path in worker.py."""
+"""Where jobs come from. Each mode only feeds the one request path in serving/."""

@@ -1,4 +1,4 @@
-"""The life of a worker on a load-balancing endpoint. Returns the process's exit status."""
+"""HTTP mode, for load-balancing endpoints and Kubernetes: listens, starts the engine, serves."""
 
 import asyncio
 import contextlib
@@ -24,6 +24,7 @@ _SECONDS_TO_REPORT_LOSS = 5
 
 
 async def serve_http(program: Program) -> int:
+    """Returns the process's exit status."""
     exit_on_stop_signal(0)
     starter = Starter(program, serves_http=True)
     try:

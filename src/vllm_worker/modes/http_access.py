@@ -1,4 +1,4 @@
-"""Whom HTTP mode lets in."""
+"""Checks an HTTP request's API key or, if the worker has none, where the request comes from."""
 
 import hmac
 from collections.abc import Mapping
@@ -28,7 +28,7 @@ def refusal_of(headers: Mapping[str, str], settings: Settings) -> WorkerError | 
 
 
 def for_anyone(error: WorkerError) -> WorkerError:
-    """For a caller who was not let in. The message may name the owner's files."""
+    """The error for a caller with no key. It drops the message, which may name private files."""
     return error.copy(message="The worker cannot serve.", hint="Read its log.")
 
 

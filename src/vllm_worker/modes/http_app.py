@@ -40,7 +40,8 @@ class _Client:
 
     async def fail(self, error: WorkerError, job: RunningJob | None) -> None:
         relay = job.presenter if job else None
-        if relay and (event := relay.error_output(error)) is not None:
+        event = relay.error_output(error) if relay else None
+        if relay and event is not None:
             await self.write(relay.status, relay.headers, event)
             return
         headers = [(b"content-type", b"application/json")]
@@ -61,7 +62,7 @@ class HttpApp:
         self._still_sending: set[RunningJob] = set()
 
     async def drain(self) -> None:
-        """Returns when the running requests have ended. One that is not yet whole is refused."""
+        """Returns when the running requests have ended. It refuses those still uploading."""
         await asyncio.sleep(_SECONDS_TO_FINISH_SENDING)
         stopping = WorkerError(
             Code.HOST_FAULT, "The worker is stopping.", "Send it again.", Blame.HOST

@@ -15,7 +15,8 @@ _IN_MEMORY_BYTES = 256 * 2**10
 
 
 async def read_body(receive: Receive, headers: Headers, limits: JobLimits) -> bytes:
-    if (length := dict(headers).get(b"content-length", b"")).isdigit():
+    length = dict(headers).get(b"content-length", b"")
+    if length.isdigit():
         limits.check("max_job_bytes", int(length), "bytes")
     try:
         # Unfinished bodies wait on disk, so that any number of them takes little memory.

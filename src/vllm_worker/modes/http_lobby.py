@@ -81,7 +81,10 @@ def _serve(
     closing, close = socket.socketpair()
     signal.signal(signal.SIGUSR1, lambda *_: close.send(b"."))
     report(None)
-    while closing not in (ready := select.select([closing, *listeners], [], [])[0]):
+    while True:
+        ready = select.select([closing, *listeners], [], [])[0]
+        if closing in ready:
+            break
         for listener in ready:
             with contextlib.suppress(OSError):
                 threading.Thread(target=answer, args=listener.accept()).start()

@@ -1,7 +1,7 @@
-"""The one job that a worker takes after its start has failed for good, to give it the cause.
+"""After a start has failed for good, fails one waiting job with the cause, and then exits.
 
-No worker can tell a bad host from a fault that every host will meet. With no job, the queue would
-wait for ever in the second case. With more than one, a bad host would empty it in the first.
+A worker cannot tell a bad host from a fault that every host will meet. If it took no job, callers
+would wait for ever on such a fault. If it took all jobs, one bad host would empty the queue.
 """
 
 import asyncio
@@ -25,11 +25,11 @@ from vllm_worker.system.disk import write_atomically
 from vllm_worker.system.logs import configure_logging
 from vllm_worker.system.processes import die_with_parent
 
-logger = logging.getLogger(__spec__.name)  # which is the same when it runs as a program
+logger = logging.getLogger(__spec__.name)  # `__name__` is "__main__" in the new process
 
 # A job that waits is handed out at once, and the worker is billed meanwhile.
 _SECONDS_TO_ASK = 3.0
-# A bad host is started again and again, and must not outrun the good ones, which are still loading.
+# A bad host restarts quickly, and must not fail many jobs while the good hosts are still loading.
 SECONDS_BETWEEN_JOBS = 30.0
 _SECONDS_TO_REPORT = 30.0
 _NOTES = Path("last-failed-job", "v1")
@@ -70,6 +70,7 @@ def _queue_id() -> str:
 
 
 def _pause_after(note: Path | None) -> float:
+    """The note's time stamp says when a worker on this disk last failed a job."""
     try:
         age = time.time() - note.stat().st_mtime if note else SECONDS_BETWEEN_JOBS
     except OSError:

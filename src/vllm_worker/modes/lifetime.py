@@ -1,11 +1,11 @@
-"""Runs one of the worker's modes as the whole life of this process."""
+"""Sets this process up for one of the worker's modes, handles stop signals, and exits."""
 
 import asyncio
 import functools
 import logging
 import signal
 from collections.abc import Coroutine
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import uvloop
 
@@ -21,7 +21,7 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 @functools.cache
 def prepare_process() -> None:
-    """Once the user's file has run, and before anything of ours has made a thread or a child."""
+    """Call it after the user's file has run, and before we start any thread or child process."""
     configure_logging()
     keep_outputs_out_of_the_log()
     if fork_safety.has_other_threads():
@@ -30,7 +30,7 @@ def prepare_process() -> None:
     tie_forks_to_parent()
 
 
-def run_and_exit(mode: Coroutine[Any, Any, int]) -> NoReturn:
+def run_and_exit(mode: Coroutine[object, None, int]) -> NoReturn:
     prepare_process()
     status = 1
     try:
@@ -42,7 +42,7 @@ def run_and_exit(mode: Coroutine[Any, Any, int]) -> NoReturn:
 
 
 def exit_on_stop_signal(status: int) -> None:
-    """Until there is a job to finish, nothing is worth waiting for."""
+    """Exits at once on SIGTERM or SIGINT. For the start, when there is no job to finish."""
     for number in _STOP_SIGNALS:
         signal.signal(number, lambda *_: exit_now(status))
 

@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
@@ -45,7 +45,7 @@ def _bad_input(message: str) -> WorkerError:
     return WorkerError(Code.INVALID_TEST_INPUT, message, f"For example: {_EXAMPLE}", Blame.REQUEST)
 
 
-def generated_text(output: Any) -> str:
+def generated_text(output: object) -> str:
     """The first choice's text in an output of any shape, for a person to watch."""
     if isinstance(output, str):
         events = [line[5:] for line in output.split("\n") if line.startswith("data: {")]
@@ -55,6 +55,8 @@ def generated_text(output: Any) -> str:
             return ""
     if isinstance(output, list):
         return "".join(map(generated_text, output))
+    if not isinstance(output, dict):
+        return ""
     try:
         choice = output["choices"][0]
         message = choice.get("delta") or choice.get("message") or {}

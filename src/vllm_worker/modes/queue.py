@@ -1,4 +1,4 @@
-"""The life of a worker on RunPod's queue. Returns the process's exit status."""
+"""Queue mode: starts the engine, and then takes jobs from RunPod's queue."""
 
 import asyncio
 import contextlib
@@ -25,6 +25,7 @@ SECONDS_BETWEEN_REFUSALS = 3.0
 
 
 async def work_queue(program: Program) -> int:
+    """Returns the process's exit status."""
     exit_on_stop_signal(0)
     starter = Starter(program, takes_queue_jobs=True)
     outside_jobs.share(starter)

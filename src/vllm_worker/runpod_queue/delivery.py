@@ -1,7 +1,7 @@
 """Runs one job to its end: its outputs go to the stream, and their sum or an error follows."""
 
 import contextlib
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -11,25 +11,25 @@ from vllm_worker.runpod_queue.sender import Sender
 
 class Aggregate(Protocol):
     def add(self, output: Any, /) -> None: ...
-    def outputs(self) -> list[Any]: ...
+    def outputs(self) -> Sequence[object]: ...
 
 
-Outputs = AsyncGenerator[Any, None]
+Outputs = AsyncGenerator[object, None]
 
 
 @dataclass(frozen=True)
 class Result:
-    """How a job ends whose result is not the sum of its stream."""
+    """What a handler returned. A job that yields one has no stream to sum up."""
 
-    output: Any
+    output: object
     error: str | None = None
     refresh_worker: bool = False
 
-    def as_returned(self) -> Any:
+    def as_returned(self) -> object:
         """What a handler under the SDK's own loop returns to the same effect."""
         extras = {"error": self.error, "refresh_worker": self.refresh_worker}
         extras = {key: value for key, value in extras.items() if value}
-        return self.output | extras if extras else self.output
+        return self.output | extras if isinstance(self.output, dict) else self.output
 
 
 class Delivery:
@@ -42,7 +42,7 @@ class Delivery:
         try:
             async with contextlib.aclosing(start()) as outputs:
                 result = await self._stream(outputs, aggregate)
-            body: dict[str, Any] = {"output": result.output if result else aggregate.outputs()}
+            body: dict[str, object] = {"output": result.output if result else aggregate.outputs()}
             if result and result.error:
                 body["error"] = result.error
             if result and result.refresh_worker:

@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import json
 import re
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import msgspec
 
 _READ_AT_ONCE_BYTES = 100_000
+_Text = msgspec.Raw | bytes
 _Members = dict[str, msgspec.Raw]
 _split = msgspec.json.Decoder(list[_Members] | _Members).decode
 _TOKEN = re.compile(rb'("[^"\\]*+(?:\\.[^"\\]*+)*+")(\s*:)?|[\[\]{}]', re.DOTALL)
@@ -26,8 +27,8 @@ class Unread:
         return text
 
 
-async def read_jobs(reply: bytes) -> list[dict[str, Any]]:
-    jobs: Any
+async def read_jobs(reply: bytes) -> list[dict[str, object]]:
+    jobs: Sequence[Mapping[str, _Text]] | _Members
     try:
         jobs = _split(reply)
     except (msgspec.DecodeError, ValueError, RecursionError):
@@ -35,11 +36,11 @@ async def read_jobs(reply: bytes) -> list[dict[str, Any]]:
             jobs = await asyncio.to_thread(split_unchecked, reply)
         except ValueError:
             jobs = [{}]  # logged as a job without an id
-    return [_read(members) for members in (jobs if isinstance(jobs, list) else [jobs])]
+    return [_read(members) for members in ([jobs] if isinstance(jobs, dict) else jobs)]
 
 
-def _read(members: dict[str, Any]) -> dict[str, Any]:
-    job: dict[str, Any] = {}
+def _read(members: Mapping[str, _Text]) -> dict[str, object]:
+    job: dict[str, object] = {}
     for name, text in members.items():
         if name == "input":
             job[name] = Unread(bytes(text))

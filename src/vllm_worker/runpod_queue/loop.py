@@ -1,4 +1,4 @@
-"""The job loop. It stands in for the SDK's, and wakes on events where that one sleeps."""
+"""Our job loop. It replaces the SDK's, which sleeps between polls, and wakes on events."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from vllm_worker.runpod_queue import slots
 from vllm_worker.runpod_queue.delivery import Aggregate, Delivery, Outputs
@@ -31,7 +31,7 @@ _RATE_LIMIT_PAUSE = 5.0
 _REMEMBERED_IDS = 1024
 _OVERTAKE_SECONDS = 5.0
 
-RunJob = Callable[[dict[str, Any]], Outputs]
+RunJob = Callable[[dict[str, object]], Outputs]
 
 
 async def take_jobs(
@@ -74,7 +74,7 @@ async def take_jobs(
         cancels = asyncio.create_task(loop.obey_stop_signals())
         stopped = [asyncio.create_task(event.wait()) for event in (stop, until)]
         abandoned = asyncio.create_task(abandon.wait())
-        tasks: list[asyncio.Task[Any]] = [intake, cancels, *stopped, abandoned]
+        tasks: list[asyncio.Task[object]] = [intake, cancels, *stopped, abandoned]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             # This closes the open poll, which could otherwise still be given a job.
@@ -150,7 +150,8 @@ class _JobLoop:
                 "cancel poll", lambda _: self._sdk.stop_signals(), _STOP_PERIOD
             )
             for job_id in stops or ():
-                if task := self._running.pop(job_id, None):
+                task = self._running.pop(job_id, None)
+                if task:
                     self._sdk.release(job_id)
                     task.cancel()
                 elif job_id not in self._seen:
@@ -161,8 +162,9 @@ class _JobLoop:
         while self.tasks:
             await asyncio.wait(self.tasks)
 
-    def _start(self, job: Any) -> None:
-        if not isinstance(job, dict) or not isinstance(job_id := job.get("id"), str):
+    def _start(self, job: dict[str, object]) -> None:
+        job_id = job.get("id")
+        if not isinstance(job_id, str):
             logger.error("the platform sent a job without an id")
             return
         if job_id in self._running or self._was_just_stopped(job_id):
@@ -174,7 +176,7 @@ class _JobLoop:
         self._seen.append(job_id)
         self._sdk.hold(job_id)
 
-    async def _run(self, job_id: str, job: dict[str, Any]) -> None:
+    async def _run(self, job_id: str, job: dict[str, object]) -> None:
         job_input = job.get("input")
         async with self._slots.holding(job_input.size if isinstance(job_input, Unread) else 0):
             await self._new_delivery(job_id).run(lambda: self._run_job(job), self._new_aggregate())

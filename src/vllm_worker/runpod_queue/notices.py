@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from vllm_worker.errors import WorkerError
 
@@ -12,15 +11,15 @@ _SSE_STARTS = ("data:", "event:", ": ")
 
 @dataclass(frozen=True)
 class Notice:
-    event: Any
+    event: object
     # False for a whole reply, which its caller reads from the result if it is the only output.
     is_needed: bool = True
 
 
-NewNotice = Callable[[Any, WorkerError], Notice]
+NewNotice = Callable[[object, WorkerError], Notice]
 
 
-def notice_like(output: Any, error: WorkerError) -> Notice:
+def notice_like(output: object, error: WorkerError) -> Notice:
     """For a stream of which nothing is known but the output that failed."""
     fields = error.to_dict()
     if isinstance(output, str) and output.startswith(_SSE_STARTS):

@@ -1,10 +1,14 @@
-"""POSTs to the platform, one try each, and what a failed one tells of whether it arrived."""
+"""Sends single POSTs to the platform, and judges whether a failed one may still have arrived."""
 
 import asyncio
 import contextlib
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from vllm_worker.system import timers
+
+if TYPE_CHECKING:
+    from aiohttp import ClientSession
 
 _CONNECT_SECONDS = 10.0
 _HEADERS = {"charset": "utf-8", "Content-Type": "application/x-www-form-urlencoded"}
@@ -16,15 +20,16 @@ _TURNED_AWAY = frozenset({408, 425, 429, 503, 521, 523, 525, 526, 530})
 class Posts:
     """The SDK's own senders will not do: they repeat a post unasked, and swallow its failure."""
 
-    def __init__(self, http: Any, client: Any) -> None:
+    def __init__(self, http: ModuleType, client: ModuleType) -> None:
         """Takes the SDK's modules `rp_http` and `http_client`."""
         self._stream_url, self._done_url = http.JOB_STREAM_URL, http.JOB_DONE_URL
         self._new_session = client.AsyncClientSession
         self._timeout = client.ClientTimeout(total=None, connect=_CONNECT_SECONDS)
         self._pauses = timers.PauseCounter()
         self._failures = 0
-        # A session for each connection, with the era in which it was opened.
-        self._idle: list[tuple[Any, int]] = []
+        # One session for each connection, with its era: the count of pauses and broken connections
+        # at the time when it was opened.
+        self._idle: list[tuple[ClientSession, int]] = []
 
     async def close(self) -> None:
         self._pauses.close()
@@ -58,10 +63,10 @@ class Posts:
         finally:
             self._idle.append((session, era))
 
-    async def _take_session(self) -> tuple[Any, int]:
-        """Never one from before a pause or a broken connection, which may be dead unnoticed.
+    async def _take_session(self) -> tuple["ClientSession", int]:
+        """Never reuses a connection from before a pause or a break, as it may be dead.
 
-        A post on a dead connection fails just as one whose reply was lost.
+        A post on a dead connection looks like one whose reply was lost, and could not be repeated.
         """
         while True:
             era = self._pauses.count() + self._failures
@@ -92,4 +97,5 @@ def may_have_arrived(error: Exception) -> bool:
 
 def describe_failure(error: Exception) -> str:
     """Not the error's own text: that holds the URL, whose query can carry a key."""
-    return f"HTTP {status}" if (status := status_of(error)) else type(error).__name__
+    status = status_of(error)
+    return f"HTTP {status}" if status else type(error).__name__

@@ -1,4 +1,4 @@
-"""Loads the RunPod SDK and polls through it. A contract test holds it to its word."""
+"""Loads the RunPod SDK and polls through it. A contract test checks what we rely on."""
 
 import asyncio
 import contextlib
@@ -127,10 +127,12 @@ class Sdk:
             parts: list[bytes] = []
             while True:
                 async with timers.timeout(_STALL_SECONDS):
-                    if not (part := await reply.content.readany()):
-                        break
+                    part = await reply.content.readany()
+                if not part:
+                    break
                 parts.append(part)
-        return body if b'"' in (body := b"".join(parts)) else b""  # "[]" holds no job
+        body = b"".join(parts)
+        return body if b'"' in body else b""  # "[]" holds no job
 
     async def stop_signals(self) -> list[str]:
         return list(await self._jobs.get_stop_signals(self._session))
@@ -180,5 +182,6 @@ def keep_outputs_out_of_the_log() -> None:
     if environment.shared("RUNPOD_LOG_LEVEL") is not None:
         return
     environment.write({"RUNPOD_LOG_LEVEL": "INFO"})
-    if imported := sys.modules.get("runpod.serverless.modules.rp_logger"):  # by the user's file
+    imported = sys.modules.get("runpod.serverless.modules.rp_logger")
+    if imported:  # by the user's file
         imported.RunPodLogger.level = "INFO"

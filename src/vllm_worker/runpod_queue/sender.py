@@ -4,8 +4,7 @@ import asyncio
 import itertools
 import json
 import logging
-from collections.abc import Awaitable, Callable
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
@@ -48,16 +47,16 @@ class Sender:
         self._outputs = 0
         self._untold: WorkerError | None = None
 
-    async def stream(self, output: Any) -> None:
-        """Raises WorkerError if the job must fail, because nothing else would tell its reader."""
+    async def stream(self, output: object) -> None:
+        """Raises WorkerError if a chunk is lost and no error event could tell the reader so."""
         self._outputs += 1
-        # After a hole the stream gets nothing more, but the result does.
+        # After a lost chunk the stream gets nothing more, but the job's result is still whole.
         if not self._stream_has_ended:
             await self._post_chunk(output)
         if self._untold and self._outputs > 1:
             raise self._untold
 
-    async def _post_chunk(self, output: Any) -> None:
+    async def _post_chunk(self, output: object) -> None:
         try:
             await self._send(self._posts.chunk, {"output": output}, once=True)
         except _Unreachable:
@@ -71,7 +70,7 @@ class Sender:
                     raise
                 self._untold = error
 
-    async def end_stream(self, event: Any) -> bool:
+    async def end_stream(self, event: object) -> bool:
         """Returns whether this error event arrived. Seeing it twice does a reader no harm."""
         if self._stream_has_ended:
             return False
@@ -82,7 +81,7 @@ class Sender:
             return False
         return True
 
-    async def finish(self, body: dict[str, Any], *, is_stream: bool) -> None:
+    async def finish(self, body: Mapping[str, object], *, is_stream: bool) -> None:
         await self._send(self._posts.result if is_stream else self._posts.return_value, body)
 
     async def fail(self, error: Exception, *, refresh_worker: bool) -> None:
@@ -97,7 +96,7 @@ class Sender:
         except WorkerError as failure:
             logger.error("job %s: could not report %s: %s", self._job_id, error.code, failure)
 
-    async def _send(self, post: Post, data: dict[str, Any], *, once: bool = False) -> None:
+    async def _send(self, post: Post, data: Mapping[str, object], *, once: bool = False) -> None:
         # A lone surrogate has no UTF-8 form, and its backslash form is its JSON escape.
         text = json.dumps(data, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
         body = text.encode("utf-8", "backslashreplace")

@@ -1,4 +1,7 @@
-"""The worker's slots, and a waiting room for jobs that need none while something is fetched."""
+"""Counts the running jobs, one slot each. A job that waits for a download lends its slot out.
+
+It then takes places in a waiting room, whose size is bounded too.
+"""
 
 import asyncio
 import contextlib

@@ -1,1 +1,1 @@
-"""The one path of a job: its runner, the worker, batches and the pool of adapters."""
+"""The one path of a job: `JobRunner`, then `JobScope`, then `Worker`, then the engine."""

@@ -9,11 +9,11 @@ import logging
 import os
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from vllm_worker.codes import Code
 from vllm_worker.engine.adapter_fit.refusal import Refusal
@@ -28,7 +28,8 @@ T = TypeVar("T")
 
 MOST_ADAPTERS = 64
 MOST_BYTES = 10 * 10**9
-# A folder is looked at for every job. The Hub and buckets limit or bill such questions.
+# How often the Hub or a bucket is asked for a new version, as they limit or bill such requests.
+# A folder is checked for every job.
 REMOTE_CHECK_SECONDS = 10.0
 # These three count from the start of the work that is waited for, whenever a job joins it.
 _FOLDER_SECONDS = 2.0  # then a volume counts as silent, and our copy is served
@@ -44,7 +45,7 @@ class Loader(Protocol):
 
 @dataclass
 class _Work(Generic[T]):
-    """Shared by all the jobs that wait for it."""
+    """A look-up or download, shared by all the jobs that wait for it."""
 
     outcome: asyncio.Future[T]
     began: float = field(default_factory=time.monotonic)
@@ -80,7 +81,7 @@ class AdapterPool:
         self._updates: dict[str, _Work[_Entry | None]] = {}
         self._waiting: dict[str, int] = {}
         self._numbers = itertools.count()
-        # Apart, so that no look-up waits behind a download, and no folder behind a silent bucket.
+        # Separate pools, so that no look-up waits for a download, and no folder for a slow bucket.
         self._lookups, self._downloads = ThreadPoolExecutor(256), ThreadPoolExecutor(8)
         self._folder_looks, self._copies = ThreadPoolExecutor(MOST_ADAPTERS), ThreadPoolExecutor(8)
         root = local_dir / "adapters" / "v1"
@@ -102,8 +103,8 @@ class AdapterPool:
         if entry is None:
             return None
         self._entries.move_to_end(name)
-        if fault := entry.fault:
-            raise fault.copy()
+        if entry.fault:
+            raise entry.fault.copy()
         entry.users += 1
 
         def release() -> None:
@@ -112,7 +113,7 @@ class AdapterPool:
         return release
 
     async def _loaded(self, name: str) -> _Entry | None:
-        """The copy that can be served now. The Hub or a bucket is asked behind the job's back."""
+        """The copy that can be served now. The Hub or a bucket is checked in the background."""
         entry = self._entries.get(name)
         if entry is None or entry.fault:
             return None
@@ -146,10 +147,12 @@ class AdapterPool:
             if entry is None or entry is self._entries.get(name):
                 return entry
 
-    def _begin(self, name: str, work: Callable[[str], Any]) -> _Work[_Entry | None]:
-        """One task at a time for each name."""
+    def _begin(
+        self, name: str, work: Callable[[str], Awaitable[_Entry | None]]
+    ) -> _Work[_Entry | None]:
+        """Starts an update of this adapter. Each adapter has at most one at a time."""
 
-        async def run() -> Any:
+        async def run() -> _Entry | None:
             try:
                 return await work(name)
             finally:
@@ -173,7 +176,7 @@ class AdapterPool:
                 await self._drop(name)
             return None
         except WorkerError as error:
-            # A folder's new version is owed to the very next job.
+            # Once a folder has a new version, no job may get the old one.
             if entry is None or entry is not self._entries.get(name) or (found and found.folder):
                 raise
             logger.warning("An adapter's source was no help (%s); using our copy.", error.code)
@@ -241,11 +244,14 @@ def _crowded(name: str) -> WorkerError:
 
 
 def _not_loaded(name: str, text: str) -> WorkerError:
-    if refusal := Refusal.within(text):
+    refusal = Refusal.within(text)
+    if refusal:
         return unusable(name, refusal.problem[:1000], refusal.fix)
     message = f"The engine failed while it loaded the adapter {name}: {text[:1000]}"
     return WorkerError(Code.ENGINE_ERROR, message, "Send the job again.", Blame.HOST)
 
 
-def _in(pool: ThreadPoolExecutor, work: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]":
+def _in(
+    pool: ThreadPoolExecutor, work: Callable[..., T], *arguments: object
+) -> "asyncio.Future[T]":
     return asyncio.get_running_loop().run_in_executor(pool, work, *arguments)

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
@@ -25,7 +25,7 @@ T = TypeVar("T")
 async def run_input(
     read: Callable[[], Request], worker: Worker, job: RunningJob, *, is_part: bool = False
 ) -> AsyncGenerator[Output, None]:
-    """What runs an input that is not a batch, once the job has room for it."""
+    """Waits until the job has room for an input that is no batch. Returns its outputs' iterator."""
     request = await job.admit(read, worker.context.limits)
     if request.chats:
         return _run_chats(request, worker, job, is_part=is_part)
@@ -77,7 +77,7 @@ async def run_batch(batch: Batch, worker: Worker, job: RunningJob) -> AsyncGener
 async def _run_chats(
     request: Request, worker: Worker, job: RunningJob, *, is_part: bool
 ) -> AsyncGenerator[Output, None]:
-    """A batch whose replies are joined into one, and which one bad item fails."""
+    """Runs a list of chats. Unlike a batch, it has one joint reply, and one bad chat fails all."""
     joined = ChatList(request, worker.context)
     news = asyncio.Event()
 
@@ -126,7 +126,7 @@ async def _run_chats(
 
 
 async def _in_order(
-    work: Callable[[int], Coroutine[Any, Any, T]], count: int
+    work: Callable[[int], Coroutine[object, None, T]], count: int
 ) -> AsyncGenerator[T, None]:
     """Runs the pieces side by side. One that raises, or closing this, cancels the others."""
     waiting = iter(range(count))
@@ -143,7 +143,7 @@ async def _in_order(
             _abandon(task)
 
 
-def _abandon(task: asyncio.Task[Any]) -> None:
+def _abandon(task: asyncio.Task[T]) -> None:
     task.cancel()
     task.add_done_callback(lambda done: done.cancelled() or done.exception())
 

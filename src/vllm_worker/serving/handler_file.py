@@ -5,7 +5,6 @@ import runpy
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
@@ -17,8 +16,9 @@ _HINT = f"Set --handler or {VARIABLE} to a Python file that calls vllm_worker.st
 
 
 def find_handler_file(named: str | None, variables: Mapping[str, str]) -> Path | None:
-    """The flag's, the variable's, or that of the checkout that this package runs from."""
-    if chosen := named or clean(usable_variables(variables).get(VARIABLE, "")):
+    """The file that --handler names, or else HANDLER_FILE, or else the checkout's handler.py."""
+    chosen = named or clean(usable_variables(variables).get(VARIABLE, ""))
+    if chosen:
         return Path(chosen).expanduser().absolute()
     source = Path(__file__).resolve().parents[2]
     own = source.parent / "handler.py"
@@ -29,8 +29,8 @@ def unusable(file: Path, problem: str) -> WorkerError:
     return WorkerError(Code.HANDLER_FAILED, f"{file} {problem}.", _HINT, Blame.DEPLOYMENT)
 
 
-def run_handler_file(file: Path, arguments: list[str]) -> dict[str, Any]:
-    """As `python FILE` would. Returns the file's names if it starts no worker itself."""
+def run_handler_file(file: Path, arguments: list[str]) -> dict[str, object]:
+    """Runs it as `python FILE` would. Returns its globals, unless it starts the worker itself."""
     if not file.is_file():
         raise unusable(file, "is not a file")
     sys.argv[:] = [str(file), *arguments]
@@ -42,7 +42,7 @@ def run_handler_file(file: Path, arguments: list[str]) -> dict[str, Any]:
 
 
 def holds_own_code(file: Path) -> bool:
-    """Any handler but the stock one has to be defined in the file, or imported from elsewhere."""
+    """Whether the file may hold a user's handler: it defines or imports something of its own."""
     try:
         nodes = list(ast.walk(ast.parse(file.read_bytes())))
     except (OSError, SyntaxError, ValueError):

@@ -10,7 +10,7 @@ from vllm_worker.errors import WorkerError, internal_error
 from vllm_worker.jobs import Aggregate
 from vllm_worker.jobs.json_text import read_json
 from vllm_worker.jobs.refusals import invalid
-from vllm_worker.runpod_queue import Result, Unread
+from vllm_worker.runpod_queue import Result, Unread, delivery
 from vllm_worker.serving import user_code
 from vllm_worker.serving.job_scope import JobScope, current_scope
 from vllm_worker.serving.program import Handler
@@ -30,7 +30,7 @@ class JobRunner:
     handler: Handler | None = None  # None stands for the stock handler
     logs_jobs: bool = True
 
-    def new_aggregate(self) -> Aggregate:
+    def new_aggregate(self) -> delivery.Aggregate:
         return Aggregate(merge=self.handler is None)
 
     async def run_job(self, job: Job) -> AsyncGenerator[object, None]:

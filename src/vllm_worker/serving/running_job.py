@@ -1,6 +1,6 @@
-"""One job, from its arrival to its log line. All that it asks of the engine ends with it.
+"""One job, from its arrival to its log line. When it ends, its requests to the engine are aborted.
 
-The log gets no text of the caller's but the job's id and the names of ignored fields.
+Of the caller's text, the log gets only the job's id and the names of ignored fields.
 """
 
 import asyncio
@@ -36,7 +36,7 @@ class RunningJob:
         self.outcome: str | None = None
         self.ending: WorkerError | JobEnded | None = None
         # The engine's latest output, and the presenter that it came from.
-        self.last_output: Output | None = None
+        self.last_output: object = None
         self.presenter: Presenter | None = None
         self._id, self._logged = job_id, logged
         self._started = time.monotonic()
@@ -56,7 +56,7 @@ class RunningJob:
             self._timer = timers.Timer(seconds, lambda: self._expire(seconds))
 
     async def guarded(self, step: Awaitable[T]) -> T:
-        """Waits for something other than the engine, but not past the job's time."""
+        """Awaits something other than the engine, and stops waiting if the job is ended."""
         guard = asyncio.timeout(0 if self.ending else None)
         try:
             async with guard:
@@ -114,6 +114,7 @@ class RunningJob:
 
     @contextlib.contextmanager
     def holding(self, call: Call, presenter: Presenter) -> Iterator[None]:
+        """Ties a call to this job: it is aborted if the job ends, and its tokens are counted."""
         self._calls[call] = presenter
         try:
             yield
@@ -128,6 +129,7 @@ class RunningJob:
                 logger.warning("%s", warning)
 
     def saw(self, output: Output, presenter: Presenter | None) -> None:
+        """Notes an output that goes to the job's reader."""
         self.last_output, self.presenter = output, presenter
         self._first_output_at = self._first_output_at or time.monotonic()
 
@@ -137,9 +139,10 @@ class RunningJob:
         self.end(WorkerError(Code.REQUEST_TIMEOUT, message, hint, Blame.REQUEST))
 
     def _count(self, call: Call, presenter: Presenter) -> None:
-        if at := call.first_token_at:
+        at, usage = call.first_token_at, presenter.usage
+        if at:
             self._first_token_at = min(at, self._first_token_at or at)
-        if usage := presenter.usage:
+        if usage:
             so_far = self._usage or (0, 0)
             self._usage = (so_far[0] + usage[0], so_far[1] + usage[1])
 

@@ -11,7 +11,8 @@ import traceback
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from types import GeneratorType
+from typing import TypeVar
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError, internal_error
@@ -21,16 +22,19 @@ from vllm_worker.privacy.tracebacks import is_local_run, safe_traceback
 from vllm_worker.system.wording import shorten
 
 logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
 # Threads are made only as needed, so MAX_CONCURRENCY is what bounds them.
 _threads = ThreadPoolExecutor(4096, "handler")
 _DONE = object()
 _PACKAGE = str(Path(__file__).parents[1])
-_API = f"{_PACKAGE}/api.py"  # what is raised behind it, and is no WorkerError, is our bug
+# An exception that comes out through this file, and is no WorkerError, is a bug of ours.
+_API = f"{_PACKAGE}/api.py"
 
 
-async def call(function: Callable[..., Any], *arguments: Any) -> Any:
+async def call(function: Callable[..., object], *arguments: object) -> object:
     """A plain function runs in a thread, where it holds up no other job."""
+    result: object
     if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
         result = function(*arguments)
     else:
@@ -38,18 +42,18 @@ async def call(function: Callable[..., Any], *arguments: Any) -> Any:
     return await result if inspect.isawaitable(result) else result
 
 
-def is_generator(function: Callable[..., Any]) -> bool:
+def is_generator(function: Callable[..., object]) -> bool:
     candidates = (function, type(function).__call__, inspect.unwrap(function))
     return any(inspect.isasyncgenfunction(f) or inspect.isgeneratorfunction(f) for f in candidates)
 
 
-def as_stream(result: Any) -> AsyncGenerator[Any, None] | None:
-    if inspect.isgenerator(result):
+def as_stream(result: object) -> AsyncGenerator[object, None] | None:
+    if isinstance(result, GeneratorType):
         return _stepped(result)
     return result if isinstance(result, AsyncGenerator) else None
 
 
-async def _stepped(generator: Generator[Any, Any, Any]) -> AsyncGenerator[Any, None]:
+async def _stepped(generator: Generator[object, None, object]) -> AsyncGenerator[object, None]:
     try:
         while (output := await _in_thread(next, generator, _DONE)) is not _DONE:
             yield output
@@ -58,12 +62,12 @@ async def _stepped(generator: Generator[Any, Any, Any]) -> AsyncGenerator[Any, N
             await _in_thread(generator.close)
 
 
-def _in_thread(function: Callable[..., Any], *arguments: Any) -> "asyncio.Future[Any]":
-    in_context = functools.partial(contextvars.copy_context().run, _call_plain, function, arguments)
-    return asyncio.get_running_loop().run_in_executor(_threads, in_context)
+def _in_thread(function: Callable[..., T], *arguments: object) -> "asyncio.Future[T]":
+    context, work = contextvars.copy_context(), functools.partial(_call_plain, function, arguments)
+    return asyncio.get_running_loop().run_in_executor(_threads, context.run, work)
 
 
-def _call_plain(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+def _call_plain(function: Callable[..., T], arguments: tuple[object, ...]) -> T:
     try:
         return function(*arguments)
     except StopIteration as error:  # a future cannot carry it, and would never end
@@ -72,6 +76,7 @@ def _call_plain(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any
 
 @contextlib.contextmanager
 def failing_the_job(job_id: object) -> Iterator[None]:
+    """Turns a handler's exception into a WorkerError that quotes nothing of the prompt."""
     try:
         yield
     except (WorkerError, GeneratorExit, KeyboardInterrupt):
@@ -105,7 +110,7 @@ def failed_at_start(what: str, error: BaseException) -> WorkerError:
     return WorkerError(Code.HANDLER_FAILED, message, hint, Blame.DEPLOYMENT)
 
 
-def as_json(output: Any) -> Any:
+def as_json(output: object) -> object:
     """A copy in plain types, which is safe from what the handler does to its own value later."""
     try:
         return json.loads(json.dumps(output, allow_nan=False, default=_as_plain))
@@ -115,7 +120,7 @@ def as_json(output: Any) -> Any:
         raise WorkerError(Code.HANDLER_ERROR, message, hint, Blame.REQUEST) from None
 
 
-def _as_plain(value: Any) -> Any:
+def _as_plain(value: object) -> object:
     if not hasattr(value, "tolist"):  # which NumPy's and torch's numbers and arrays have
         raise TypeError(f"it holds a value of type {type(value).__name__}")
     return value.tolist()

@@ -1,4 +1,4 @@
-"""A started worker: the one path of every request to its engine, and the watch on that engine."""
+"""A started worker. It sends every request to the engine, and notices if the engine dies."""
 
 import asyncio
 import logging
@@ -6,7 +6,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from vllm_worker.codes import Code
 from vllm_worker.engine import health
@@ -35,7 +35,7 @@ class Worker:
         settings: Settings,
         engine: "Engine",
         context: JobContext,
-        description: Mapping[str, Any],
+        description: Mapping[str, object],
         lost_node: Callable[[], WorkerError | None] = lambda: None,
         adapters: AdapterPool | None = None,
     ) -> None:
@@ -53,7 +53,7 @@ class Worker:
         self._watch = asyncio.create_task(self._watch_engine())
         self._housekeeping = asyncio.create_task(Housekeeper().run())
 
-    def status(self) -> dict[str, Any]:
+    def status(self) -> dict[str, object]:
         return {
             **self._description,
             "load": {**self._engine.load(), "max_concurrency": self.settings.max_concurrency},
@@ -62,9 +62,8 @@ class Worker:
         }
 
     def check_health(self) -> None:
-        """vLLM's own check passes for as long as the engine's process exists."""
-        if fault := self._engine_fault():
-            raise fault
+        """Raises if the engine is dead or stopped. vLLM's check passes while its process exists."""
+        self._raise_engine_fault()
         if self._engine.is_stopped:
             hint = "It is replaced once a job has waited for ENGINE_HANG_TIMEOUT."
             raise WorkerError(
@@ -93,7 +92,8 @@ class Worker:
             job.release(request)
             raise
         call = Call(self._engine.app, request, presenter, headers, job)
-        # Not when the outputs have been read: their reader may first ask for something else.
+        # The request's room is freed when the engine is done, not when its outputs have been read.
+        # A handler may make another request before it reads on, and that would wait for ever.
         call.task.add_done_callback(lambda _: job.release(request))
         if release:
             call.task.add_done_callback(lambda _: release())
@@ -109,8 +109,8 @@ class Worker:
                     await call.wait_for_news()
                     finished = call.finished
                     while outputs := presenter.take():
-                        if presenter.has_failed and (fault := self._engine_fault()):
-                            raise fault
+                        if presenter.has_failed:
+                            self._raise_engine_fault()
                         if presenter.is_paced and not is_part:
                             next_chunk_at = self.next_chunk_at()
                         for output in outputs:
@@ -132,8 +132,9 @@ class Worker:
                 del self._readers[job]
 
     async def _prepare(self, job: RunningJob, request: Request) -> Callable[[], None] | None:
-        """Returns what gives the request's adapter back, if it has one."""
-        if ended := self.fault or job.ending:
+        """Checks that the request may go ahead. Returns the function that releases its adapter."""
+        ended = self.fault or job.ending
+        if ended:
             raise ended
         job.route = job.route or request.route
         job.warn(request.warnings)
@@ -155,7 +156,8 @@ class Worker:
             message = f"{quote(name)} is neither a served model nor an adapter in LORA_SOURCES."
             hint = f'Check the name, or leave "model" out for {context.served_model}.'
             raise WorkerError(Code.UNKNOWN_MODEL, message, hint)
-        if ended := self.fault or job.ending:
+        ended = self.fault or job.ending
+        if ended:
             release()
             raise ended
         return release
@@ -174,6 +176,11 @@ class Worker:
         if self._engine.dead:
             self.lose_engine(health.death(self._engine))
         return self.fault
+
+    def _raise_engine_fault(self) -> None:
+        fault = self._engine_fault()
+        if fault:
+            raise fault
 
     async def _watch_engine(self) -> None:
         timeout = self.settings.engine_hang_timeout

@@ -1,1 +1,1 @@
-"""From the environment to a running engine. attempt.py reads as the boot order."""
+"""From the environment to a running engine. attempt.py lists the steps in order."""

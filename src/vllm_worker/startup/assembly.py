@@ -1,4 +1,4 @@
-"""Makes a Worker of a started engine."""
+"""Builds the Worker around a started engine, with its status route and its pool of adapters."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 def assemble_worker(
     settings: Settings,
     facts: Facts,
-    flags: Mapping[str, Any],
+    flags: Mapping[str, object],
     files: Files,
     engine: "Engine",
     cluster: Cluster,
@@ -47,7 +47,7 @@ def assemble_worker(
         FlagName.REASONING_PARSER: flags.get(FlagName.REASONING_PARSER),
     }
 
-    async def status() -> dict[str, Any]:
+    async def status() -> dict[str, object]:
         timing = {"seconds": round(phases.total, 2), "phases": phases.seconds}
         return worker.status() | {"startup": timing | {"cache": files.cache_state}}
 
@@ -77,7 +77,7 @@ def assemble_worker(
     return worker
 
 
-def _for_callers(report: Mapping[str, Any], served_names: Sequence[str]) -> dict[str, Any]:
+def _for_callers(report: Mapping[str, Any], served_names: Sequence[str]) -> dict[str, object]:
     """A repo, bucket or folder is named only if callers know the model by that name anyway."""
     models = [
         {"name": entry["name"] if entry["name"] in served_names else MASK}

@@ -56,7 +56,7 @@ class Cluster:
         logger.info("all %d nodes have the model at %s", self._size, path)
 
     def give_up(self, error: WorkerError) -> None:
-        """A node that fails before the meeting still goes to it, so that the head can name it."""
+        """Tells the other nodes. A node that has not connected yet does so now, to say why."""
         if not self.is_head and not self._met:
             logger.error("%s", error)
             with contextlib.suppress(WorkerError):
@@ -105,7 +105,7 @@ class Cluster:
         listener.settimeout(_REMINDER_SECONDS)
         return listener
 
-    def _join(self, news: dict[str, Any]) -> None:
+    def _join(self, news: Mapping[str, object]) -> None:
         logger.info("waiting for the head at %s:%d", self._host, self._port)
         while True:  # the start-up deadline bounds this
             try:
@@ -116,7 +116,7 @@ class Cluster:
         self._add(head, f"the head ({self._host})")
         hello = {"protocol": _PROTOCOL, "rank": self._rank, "host": socket.gethostname()}
         with contextlib.suppress(OSError):
-            _send(head, hello | news)
+            _send(head, {**hello, **news})
         answer = _receive(head)
         if "go" not in answer:
             raise _failure(self._peers[head], answer)
@@ -205,7 +205,7 @@ def _check(hello: dict[str, Any], name: str, missing: set[int], model: dict[str,
     raise WorkerError(Code.NODE_MISMATCH, f"{name} {problem}.", hint, Blame.DEPLOYMENT)
 
 
-def _bad_news(error: WorkerError) -> dict[str, Any]:
+def _bad_news(error: WorkerError) -> dict[str, object]:
     return {"error": [error.code, error.message, error.hint, error.blame]}
 
 
@@ -218,7 +218,7 @@ def _failure(name: str, news: dict[str, Any]) -> WorkerError:
     return WorkerError(Code.NODE_FAILED, f"On {name}: {code}: {message}", hint, Blame(blame))
 
 
-def _send(peer: socket.socket, message: dict[str, Any]) -> None:
+def _send(peer: socket.socket, message: Mapping[str, object]) -> None:
     peer.sendall(json.dumps(message).encode() + b"\n")
 
 

@@ -1,4 +1,4 @@
-"""Ends a start that takes too long, and shows a person at a terminal that it goes on."""
+"""Ends a start that takes too long. At a terminal, it also prints that the start goes on."""
 
 import contextlib
 import logging
@@ -23,17 +23,19 @@ _NEWS_SECONDS = 15
 def deadline(
     seconds: float, phases: Phases, before_exit: Callable[[WorkerError], None] | None = None
 ) -> Iterator[None]:
-    """A signal, because imports and vLLM's start block the event loop.
+    """Exits the process if the block takes longer than `seconds`.
 
-    It comes in slices, so that a pause of the whole process costs one slice at most.
+    It uses a signal, because imports and vLLM's start block the event loop. The time is counted in
+    slices, so that a pause of the whole process, as under FlashBoot, costs one slice at most.
     """
-    tells = is_quiet()
-    left = slices = max(_SLICES, math.ceil(seconds / _NEWS_SECONDS) if tells else 0)
+    shows_progress = is_quiet()
+    left = slices = max(_SLICES, math.ceil(seconds / _NEWS_SECONDS) if shows_progress else 0)
 
     def tick(*_: object) -> None:
         nonlocal left
-        if left := left - 1:
-            if tells:  # not through the logger, whose own write this may have interrupted
+        left -= 1
+        if left:
+            if shows_progress:  # not through the logger, which this may have interrupted
                 os.write(2, b"still starting, after %d s\n" % process_age())
             return
         error = WorkerError(

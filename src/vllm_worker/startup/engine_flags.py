@@ -2,7 +2,6 @@
 
 import logging
 from pathlib import Path
-from typing import Any
 
 from vllm_worker.engine.defaults import cpu_dtype, media_cache_for, sequences_for, with_defaults
 from vllm_worker.settings import Settings
@@ -14,7 +13,7 @@ from vllm_worker.vllm_facts.flag_names import FlagName
 logger = logging.getLogger(__name__)
 
 
-def engine_flags(settings: Settings, models: Models, jobs: int | None) -> dict[str, Any]:
+def engine_flags(settings: Settings, models: Models, jobs: int | None) -> dict[str, object]:
     """Needs vLLM imported. `jobs` is how many run at once, if anything bounds that."""
     from vllm_worker.engine.async_engine import gpu_count, on_cpu
 
@@ -36,7 +35,8 @@ def engine_flags(settings: Settings, models: Models, jobs: int | None) -> dict[s
         gpus = gpu_count() * flags.get(FlagName.NNODES, 1)
         logger.info("tensor parallel size %d, of %d GPUs", size, gpus)
         flags[FlagName.TENSOR_PARALLEL_SIZE] = size
-    if jobs and FlagName.MAX_NUM_SEQS not in flags and (sequences := sequences_for(jobs, flags)):
+    sequences = sequences_for(jobs, flags) if jobs and FlagName.MAX_NUM_SEQS not in flags else None
+    if sequences:
         logger.info(
             "MAX_NUM_SEQS is %d, for %d jobs at once", sequences[FlagName.MAX_NUM_SEQS], jobs
         )

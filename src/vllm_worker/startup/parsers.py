@@ -1,4 +1,4 @@
-"""Settles the tool and reasoning parsers: by the settings, the cache, or a child's trials."""
+"""Chooses the tool and reasoning parsers: from the settings, the start-up cache, or by trials."""
 
 import dataclasses
 import functools
@@ -45,18 +45,20 @@ def subject_of(flags: Mapping[str, Any], config: Mapping[str, Any]) -> Subject:
 def known_choice(
     settings: Settings, subject: Subject, cache: StartupCache, facts: Facts | None = None
 ) -> Choice | None:
-    """One that takes no trials."""
+    """The choice, if the settings or the start-up cache give it. None if trials are needed."""
     is_needed = settings.tool_parser == "auto" or settings.chooses_reasoning_parser
     if settings.flags.get(FlagName.SKIP_TOKENIZER_INIT) or not subject.may_have_markup():
         return Choice()
-    if note := cache.recall(_topic(subject)):
-        if choice := _choice_in(note, facts or load_facts()):
+    note = cache.recall(_topic(subject))
+    if note:
+        choice = _choice_in(note, facts or load_facts())
+        if choice:
             return choice
         logger.warning("The start-up cache's note names no parser of this vLLM, and is ignored.")
     return None if is_needed else Choice(has_reasoning_markup="</think>" in subject.template_text())
 
 
-def _choice_in(note: Mapping[str, Any], facts: Facts) -> Choice | None:
+def _choice_in(note: Mapping[str, object], facts: Facts) -> Choice | None:
     try:
         choice = msgspec.convert(note, Choice)
     except msgspec.ValidationError:
@@ -105,7 +107,7 @@ def _why_none_fits(choice: Choice) -> tuple[str, str]:
 
 
 class ParserChoice:
-    """Make it after vLLM's import and before the engine, beside whose start the trials run."""
+    """Runs the trials in a child process while the engine starts. vLLM must be imported."""
 
     def __init__(
         self, settings: Settings, subject: Subject, cache: StartupCache, facts: Facts
@@ -118,14 +120,14 @@ class ParserChoice:
             self._how = "by trial on the chat template"
             self._child = Child("chooses the parsers", functools.partial(_try_parsers, subject))
 
-    def reasoning_flags(self) -> dict[str, Any]:
-        """The engine needs this one too, so it waits for the trials."""
+    def reasoning_flags(self) -> dict[str, object]:
+        """The engine needs the reasoning parser as a flag, so this waits for the trials."""
         if not self._settings.chooses_reasoning_parser:
             return {}
         choice = self._wait()
         if choice.reasoning:
             logger.info("reasoning parser: %s, chosen %s", choice.reasoning, self._how)
-            flags: dict[str, Any] = {FlagName.REASONING_PARSER: choice.reasoning}
+            flags: dict[str, object] = {FlagName.REASONING_PARSER: choice.reasoning}
             if choice.may_never_think:  # or a request's format would wait for a thought to end
                 given = self._settings.flags.get(FlagName.STRUCTURED_OUTPUTS_CONFIG) or {}
                 flags[FlagName.STRUCTURED_OUTPUTS_CONFIG] = {"enable_in_reasoning": True, **given}
@@ -150,12 +152,11 @@ class ParserChoice:
     def _wait(self) -> Choice:
         if self._choice is None:
             try:
-                self._choice = self._child.receive()
+                self._choice = self._child.result()
                 self._cache.remember(_topic(self._subject), dataclasses.asdict(self._choice))
             except WorkerError as error:  # all else can still be served
                 logger.warning("No parser could be chosen. %s", error.message)
                 self._choice, self._has_failed = Choice(), True
-            self._child.stop()
         return self._choice
 
 

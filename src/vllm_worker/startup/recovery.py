@@ -1,9 +1,11 @@
-"""The one policy for a failed start: whether to try again, when, and with what changed."""
+"""The one policy for a failed start: whether to try again, when, and with what changed.
+
+"Savings" are flags that make the engine need less memory, such as a lower MAX_NUM_SEQS.
+"""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from vllm_worker.codes import Code
 from vllm_worker.engine.memory import TooManySequences, next_savings
@@ -16,7 +18,8 @@ from vllm_worker.vllm_facts.flag_names import FlagName
 logger = logging.getLogger(__name__)
 
 HOST_PAUSES = (1.0, 4.0)
-# Neither a cache nor an early start can cause these, so trying without would only cost time.
+# Neither the start-up cache nor starting before the download ends can cause these faults.
+# Trying again without them would only cost time.
 _NO_SHORTCUTS_FAULT = {
     Code.ADAPTER_UNUSABLE,
     Code.MAX_MODEL_LEN_TOO_LARGE,
@@ -32,17 +35,18 @@ _NO_SHORTCUTS_FAULT = {
 class Launch:
     """What an engine is about to be started with."""
 
-    flags: dict[str, Any]
-    chosen: Mapping[str, Any]  # the flags that the owner set, which stand
+    flags: dict[str, object]
+    chosen: Mapping[str, object]  # the flags that the owner set, which are never changed
     gpu_bytes: list[int]
     model_identity: str
-    inputs: Inputs  # the identity has only samples, and of only some files
+    inputs: Inputs  # shows any change to a file, where the identity has only samples
     cache: StartupCache
     cache_state: str
     is_early: bool  # the weights are still arriving
 
     @property
-    def subject(self) -> list[Any]:
+    def subject(self) -> list[object]:
+        """The key of the start-up cache's note on the savings that this launch needs."""
         return ["savings", self.flags, self.gpu_bytes]
 
 
@@ -50,14 +54,14 @@ class Recovery:
     def __init__(self) -> None:
         self.lasting_fault: WorkerError | None = None
         self.may_start_early = True
-        self._savings: dict[str, Any] | None = None
+        self._savings: dict[str, object] | None = None
         self._launch: Launch | None = None
         self._has_doubted_cache = False
         self._mendings = 0
-        self._refused: tuple[dict[str, Any], Inputs, WorkerError] | None = None
+        self._refused: tuple[dict[str, object], Inputs, WorkerError] | None = None
 
-    def flags_for(self, launch: Launch) -> dict[str, Any]:
-        """With what memory has forced so far. Raises the fault that these very inputs ended in."""
+    def flags_for(self, launch: Launch) -> dict[str, object]:
+        """The flags with the savings so far. If the same launch was refused, raises that again."""
         if self._savings is None:
             self._savings = _savings_in(launch.cache.recall(launch.subject))
             if self._savings:
@@ -71,7 +75,7 @@ class Recovery:
         return flags
 
     def check_files(self, check: Callable[[], object]) -> None:
-        """A fault of the files is what the engine's came from, and says nothing of its flags."""
+        """If `check` raises, the files made the engine fail, so the launch is not blamed."""
         launch, self._launch = self._launch, None
         check()
         self._launch = launch
@@ -85,7 +89,7 @@ class Recovery:
             launch.cache.remember(launch.subject, self._savings)
 
     def pause_after(self, error: WorkerError, pauses: Iterator[float], *, alone: bool) -> float:
-        """Seconds until the next try, or raises what the start ends in.
+        """Returns the seconds until the next attempt, or raises the error that ends the start.
 
         `pauses` are those left for faults of the host. Nodes that are not `alone` must keep the
         same flags, and can only start again together.
@@ -109,11 +113,13 @@ class Recovery:
             tried = launch.flags | (self._savings or {})
             if error.blame is Blame.DEPLOYMENT:
                 self._refused = (tried, launch.inputs, error)
-            elif alone and (savings := next_savings(error, tried, launch.chosen)):
-                self._savings = (self._savings or {}) | savings
-                if isinstance(error, TooManySequences):
+            elif alone:
+                savings = next_savings(error, tried, launch.chosen)
+                self._savings = {**(self._savings or {}), **(savings or {})}
+                if savings and isinstance(error, TooManySequences):
                     return 0
-        if error.blame is Blame.HOST and (pause := next(pauses, None)) is not None:
+        pause = next(pauses, None) if error.blame is Blame.HOST else None
+        if pause is not None:
             logger.warning("start failed, trying again in %g s. %s", pause, error)
             return pause
         if error.blame is Blame.DEPLOYMENT and not alone:
@@ -133,9 +139,9 @@ class Recovery:
         return True
 
 
-def _savings_in(note: Mapping[str, Any]) -> dict[str, Any]:
-    """Only what a worker could have noted."""
-    savings: dict[str, Any] = {}
+def _savings_in(note: Mapping[str, object]) -> dict[str, object]:
+    """A note comes from shared storage, so only values that a worker could write are taken."""
+    savings: dict[str, object] = {}
     sequences = note.get(FlagName.MAX_NUM_SEQS)
     if type(sequences) is int and sequences > 0:
         savings[FlagName.MAX_NUM_SEQS] = sequences

@@ -1,7 +1,8 @@
 """The only module that touches the process's environment.
 
-A command reads it once, into `Settings`. What is written is for vLLM, the other libraries and
-child processes, and is never read back as configuration.
+A command reads it with `read`, and hands that copy to `Settings`. `write` sets variables for vLLM,
+the other libraries and child processes. `shared` reads the live environment: RunPod's variables, a
+library's state, and the few switches that we write ourselves so that child processes inherit them.
 """
 
 import os
@@ -24,7 +25,7 @@ def write(changes: Changes) -> None:
 
 
 def shared(name: str) -> str | None:
-    """A variable through which a library or a parent process tells its state."""
+    """The current value of a variable that RunPod, a library or `write` has set."""
     return os.environ.get(name)
 
 

@@ -1,4 +1,4 @@
-"""Whether this process may still be forked. A user's code can take that away.
+"""Tracks whether it is safe to fork this process. A user's threads or use of CUDA make it unsafe.
 
 A fork keeps the locks that other threads hold and loses the threads, so it can hang for good.
 """
@@ -7,7 +7,6 @@ import multiprocessing.spawn
 import os
 import sys
 import threading
-from typing import Any
 
 import psutil
 
@@ -29,22 +28,23 @@ def has_other_threads() -> bool:
     process = psutil.Process()
     if process.num_threads() > 1:
         # OpenBLAS, which numpy loads, has threads, but ends them whenever the process forks.
-        if not (child := os.fork()):
+        child = os.fork()
+        if child == 0:
             os._exit(0)
         os.waitpid(child, 0)
     return bool(process.num_threads() > 1)
 
 
 def keep_main_from_spawned_children() -> None:
-    """Python would run the user's file again in each, with all that it loads.
+    """Stops Python from running the user's file again in each spawned child, loading all it loads.
 
-    A file that imports vLLM is left to that, since it may register models that the engine needs.
+    A file that imports vLLM is still run, since it may register models that the engine needs.
     """
     if "vllm" in sys.modules:
         return
     prepare = multiprocessing.spawn.get_preparation_data
 
-    def without_main(name: str) -> dict[str, Any]:
+    def without_main(name: str) -> dict[str, object]:
         return {key: value for key, value in prepare(name).items() if "init_main" not in key}
 
     multiprocessing.spawn.get_preparation_data = without_main

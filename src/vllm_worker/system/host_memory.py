@@ -14,7 +14,7 @@ _TIDY_SECONDS = 2
 
 
 def memory_limit() -> int:
-    """The host usually has far more than this."""
+    """The bytes that this container may use. The host usually has far more."""
     limits = [psutil.virtual_memory().total]
     for path in _CGROUP_LIMITS:
         with contextlib.suppress(OSError, ValueError):  # absent, or "max"
@@ -25,7 +25,8 @@ def memory_limit() -> int:
 class Housekeeper:
     """Gives the host back what large jobs have left behind in this process.
 
-    A refused job's input lies in a cycle with its exception, and the C library keeps freed memory.
+    Only the garbage collector frees a refused job's input, which its exception refers to.
+    And the C library keeps freed memory until it is asked to trim it.
     """
 
     def __init__(self) -> None:
@@ -35,7 +36,8 @@ class Housekeeper:
     def tidy(self) -> None:
         if self._resident() > self._settled + _WORTH_RELEASING_BYTES:
             gc.collect()
-            if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # only glibc has it
+            trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it
+            if trim:
                 trim(0)
             self._settled = self._resident()
         self._settled = min(self._settled, self._resident())

@@ -1,4 +1,4 @@
-"""Log set-up."""
+"""Sets up the worker's log: its format, the masking of secrets, and the quiet terminal."""
 
 import json
 import logging
@@ -21,7 +21,8 @@ class _Formatter(logging.Formatter):
         self._for_runpod = for_runpod
 
     def format(self, record: logging.LogRecord) -> str:
-        if not self._for_runpod or (job_id := logged_job_id.get()) is None:
+        job_id = logged_job_id.get()
+        if not self._for_runpod or job_id is None:
             return mask_secrets(super().format(record))
         # The SDK's form, by which RunPod's console ties a line to its job.
         message = mask_secrets(logging.Formatter().format(record))
@@ -30,13 +31,13 @@ class _Formatter(logging.Formatter):
 
 
 def is_quiet() -> bool:
-    """At a terminal, unless a level is set. Elsewhere the log is all there is to go by."""
+    """Whether to log little: true at a terminal, unless the owner has set a log level."""
     is_set = any(environment.shared(name) for name in ("LOG_LEVEL", "VLLM_LOGGING_LEVEL"))
     return bool(environment.shared(QUIET)) or (sys.stderr.isatty() and not is_set)
 
 
 def quiet_the_libraries() -> dict[str, str]:
-    """Keeps them to their errors. Returns the variables that do so in other processes."""
+    """If quiet, has libraries log only errors. Returns variables that do so in child processes."""
     if not is_quiet():
         return {}
     warnings.simplefilter("ignore")

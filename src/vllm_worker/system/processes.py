@@ -58,7 +58,7 @@ def keep_connections_from_forks() -> None:
 
 
 class NewProcesses:
-    """The children made from now on, with their own. Others may be the lobby, or the user's."""
+    """The child processes started from now on, and their descendants. Earlier ones are left out."""
 
     def __init__(self) -> None:
         self._earlier = set(psutil.Process().children())
@@ -144,12 +144,12 @@ def process_age() -> float:
 
 
 def process_mark(pid: int | None = None) -> str:
-    """Names a process to others, which may be on other machines."""
+    """An id for a process that is unique across the machines and containers that share a disk."""
     return f"{_process_space() or '?'} {pid or os.getpid()}"
 
 
 def has_ended(mark: str) -> bool:
-    """True only where that is sure: for a process of this machine and container."""
+    """Whether the marked process has surely ended. Only one in this container can be checked."""
     space, _, pid = mark.rpartition(" ")
     if not space or space != _process_space() or not pid.isdecimal():
         return False

@@ -29,7 +29,8 @@ class Timer:
         )
 
     def _wake(self, length: float, began: float) -> None:
-        if (passed := time.monotonic() - began) < length + _LATE_SECONDS:
+        passed = time.monotonic() - began
+        if passed < length + _LATE_SECONDS:
             self._left -= max(length, passed)
         if self._left > 0:
             self._wait()
@@ -61,7 +62,7 @@ class PauseCounter:
 
 @contextlib.asynccontextmanager
 async def timeout(seconds: float | None, *, after: float = 0) -> AsyncIterator[Callable[[], None]]:
-    """As asyncio.timeout. The count begins `after` plain seconds; what it yields calls it off."""
+    """Like asyncio.timeout, but it starts only `after` seconds. Yields a function to cancel it."""
     async with asyncio.timeout(None) as limit:
         pending: list[Timer | asyncio.TimerHandle] = []
 

@@ -43,7 +43,7 @@ def unpack(archive: IO[bytes], folder: Path, limit: int) -> None:
 
 
 class _BoundedGzip(gzip.GzipFile):
-    """Headers, and what follows the last file, take time and memory too."""
+    """Bounds all the unpacked bytes, since tar headers and trailing data can be huge too."""
 
     def __init__(self, archive: IO[bytes], limit: int) -> None:
         super().__init__(fileobj=archive, mode="rb")

@@ -1,7 +1,7 @@
 """Carries vLLM's compile and profiling caches from one worker to the next.
 
 They are thousands of small files, which a volume serves slowly and shares badly. So vLLM works on
-local disk, and each home holds one archive per configuration, replaced only as a whole.
+local disk, and each store holds one archive per configuration, replaced only as a whole.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from vllm_worker.startup.compile_cache.archive import DamagedArchive, pack, unpack
 from vllm_worker.startup.compile_cache.archive_stores import ArchiveStore, FolderStore
@@ -67,7 +67,7 @@ class StartupCache:
     local_root: Path
     volume: Path | None
     key: str
-    named_home: ArchiveStore | None = None
+    named_store: ArchiveStore | None = None
     has_other_nodes: bool = False
 
     @property
@@ -82,9 +82,10 @@ class StartupCache:
     def _name(self, model_identity: str) -> str:
         return f"{self.key}-{cache_key(model_identity)}.tar.gz"
 
-    def _homes(self) -> list[ArchiveStore]:
-        on_volume = FolderStore(archive.parent) if (archive := self.archive("")) else None
-        return [home for home in (self.named_home, on_volume) if home]
+    def _stores(self) -> list[ArchiveStore]:
+        archive = self.archive("")
+        on_volume = FolderStore(archive.parent) if archive else None
+        return [store for store in (self.named_store, on_volume) if store]
 
     def is_on_volume(self) -> bool:
         """Whether there is an archive for this key, of whichever version of the model."""
@@ -94,25 +95,26 @@ class StartupCache:
         return False
 
     def environment(self, current: Mapping[str, str]) -> dict[str, str]:
-        """Points every cache here, but for those that the owner put somewhere writable."""
+        """Variables that put each library's files in our folder, unless the owner chose one."""
         variables = {}
         folders = {name: self.folder / subfolder for name, subfolder in _FOLDERS.items()}
         folders |= {name: self.local_root / "scratch" / sub for name, sub in _SCRATCH.items()}
         for name, folder in folders.items():
-            if chosen := current.get(name):
+            chosen = current.get(name)
+            if chosen:
                 if _can_write(Path(chosen)):
                     continue
                 logger.warning("%s=%s cannot be written, so local disk is used", name, chosen)
             variables[name] = str(folder)
         return variables
 
-    def recall(self, subject: object) -> dict[str, Any]:
+    def recall(self, subject: object) -> dict[str, object]:
         """The note that an earlier worker left on this subject, if any."""
         with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
             return dict(json.loads(self._note(subject).read_bytes()))
         return {}
 
-    def remember(self, subject: object, note: Mapping[str, Any]) -> None:
+    def remember(self, subject: object, note: Mapping[str, object]) -> None:
         with contextlib.suppress(OSError):  # it only saves time
             self._note(subject).parent.mkdir(parents=True, exist_ok=True)
             self._note(subject).write_text(json.dumps(note))
@@ -121,6 +123,7 @@ class StartupCache:
         return self.folder / _NOTES / f"{cache_key(subject)}.json"
 
     def seed(self, baked: Path) -> None:
+        """Copies in what was computed when the image was built."""
         if baked.is_dir():
             shutil.copytree(baked, self.folder / _FOLDERS["VLLM_CACHE_ROOT"], dirs_exist_ok=True)
 
@@ -128,23 +131,23 @@ class StartupCache:
         """Returns "hit", "local" (this disk has it already), "miss", "damaged" or "skipped"."""
         if self._is_doubted(model_identity):
             return "skipped"
-        # Not "any file is there": vLLM's import, which runs meanwhile, writes some too.
+        # Only the mark counts. vLLM's import, which runs meanwhile, writes other files here too.
         if self._mark(model_identity).exists():
             return "local"
         state, name = "miss", self._name(model_identity)
-        for home in self._homes():
+        for store in self._stores():
             try:
-                with home.open(name) as archive:
+                with store.open(name) as archive:
                     self._unpack(archive)
             except FileNotFoundError:
                 continue
             except DamagedArchive as error:
-                logger.warning("start-up cache %s in %s is damaged (%s)", name, home, error)
+                logger.warning("start-up cache %s in %s is damaged (%s)", name, store, error)
                 with contextlib.suppress(OSError):
-                    home.set_aside(name)
+                    store.set_aside(name)
                 state = "damaged"
             except OSError as error:
-                logger.warning("start-up cache in %s could not be restored: %s", home, error)
+                logger.warning("start-up cache in %s could not be restored: %s", store, error)
             else:
                 self._mark_filled(model_identity)
                 return "hit"
@@ -169,28 +172,29 @@ class StartupCache:
     def doubt(self, model_identity: str) -> None:
         """Has this worker start without the archive. Other workers go on using it."""
         shutil.rmtree(self.folder, ignore_errors=True)
-        for home in self._homes_of_doubt():
+        for store in self._stores_of_doubt():
             with contextlib.suppress(OSError):
-                home.store(self._doubt_name(model_identity), io.BytesIO())
+                store.store(self._doubt_name(model_identity), io.BytesIO())
 
     def settle_doubt(self, model_identity: str, *, is_bad: bool) -> None:
-        for home in self._homes() if is_bad else ():
+        """Ends what `doubt` began. A bad archive is set aside for all workers."""
+        for store in self._stores() if is_bad else ():
             with contextlib.suppress(OSError):
-                home.set_aside(self._name(model_identity))
-        for home in self._homes_of_doubt():
+                store.set_aside(self._name(model_identity))
+        for store in self._stores_of_doubt():
             with contextlib.suppress(OSError):
-                home.remove(self._doubt_name(model_identity))
+                store.remove(self._doubt_name(model_identity))
 
     def _is_doubted(self, model_identity: str) -> bool:
-        for home in self._homes_of_doubt():
+        for store in self._stores_of_doubt():
             with contextlib.suppress(OSError):
-                if home.has(self._doubt_name(model_identity)):
+                if store.has(self._doubt_name(model_identity)):
                     return True
         return False
 
-    def _homes_of_doubt(self) -> list[ArchiveStore]:
+    def _stores_of_doubt(self) -> list[ArchiveStore]:
         # Nodes can only start again as new containers, which may have new disks.
-        return [FolderStore(self.folder.parent), *(self._homes() if self.has_other_nodes else ())]
+        return [FolderStore(self.folder.parent), *(self._stores() if self.has_other_nodes else ())]
 
     def _doubt_name(self, model_identity: str) -> str:
         return f"{self._name(model_identity)}.doubted"
@@ -211,19 +215,19 @@ class StartupCache:
         )
 
     def publish(self, model_identity: str, restored: frozenset[str]) -> bool:
-        """Writes the archive to each home that has none, or to all if this start added to it."""
+        """Writes the archive to each store that has none, or to all if this start added to it."""
         self._mark_filled(model_identity)
         name, listing, published = self._name(model_identity), self.listing(), False
-        for home in self._homes() if listing else ():
+        for store in self._stores() if listing else ():
             try:
-                if listing <= restored and home.has(name):
+                if listing <= restored and store.has(name):
                     continue
                 with tempfile.TemporaryFile(dir=self.folder.parent) as archive:
                     pack(self.folder, self._files(), archive, MAX_ARCHIVE_BYTES)
-                    home.store(name, archive)
+                    store.store(name, archive)
             except OSError as error:
-                logger.warning("start-up cache not published to %s: %s", home, error)
+                logger.warning("start-up cache not published to %s: %s", store, error)
             else:
-                logger.info("start-up cache published to %s/%s", home, name)
+                logger.info("start-up cache published to %s/%s", store, name)
                 published = True
         return published

@@ -1,4 +1,4 @@
-"""Which start-up cache belongs to these settings on this host."""
+"""Works out the start-up cache's key and stores, from the settings and this host's devices."""
 
 import sys
 from collections.abc import Collection
@@ -20,7 +20,8 @@ def choose_cache(settings: Settings, facts: Facts, device: Device) -> StartupCac
     cache = _cache(settings, str(device), frontend)
     if cache.is_on_volume():
         return cache
-    # Compiled code holds its folder's path, so an archive of 0.1.0 is of use only under its key.
+    # The first release made its keys another way. Compiled code holds its folder's path, which
+    # holds the key, so such an archive is of use only under the old key.
     older = _cache(settings, describe_with_driver(device), ())
     return older if older != cache and older.is_on_volume() else cache
 
@@ -40,13 +41,14 @@ def _cache(settings: Settings, device: str, unrelated_flags: Collection[str]) ->
         settings.local_cache_dir,
         volume,
         cache_key(factors),
-        _named_home(settings),
+        _named_store(settings),
         has_other_nodes=settings.flags.get(FlagName.NNODES, 1) > 1,
     )
 
 
-def _named_home(settings: Settings) -> ArchiveStore | None:
-    if not (settings.startup_cache and (named := settings.startup_cache_home)):
+def _named_store(settings: Settings) -> ArchiveStore | None:
+    named = settings.startup_cache_home
+    if not (settings.startup_cache and named):
         return None
     if "://" not in named:
         return FolderStore(Path(named, FORMAT))

@@ -11,20 +11,20 @@ logger = logging.getLogger(__name__)
 
 
 class PaceWarning:
-    """Made in the worker's own process, whose age is what the limits count."""
+    """Made in the worker's own process, whose age is what the timeouts count."""
 
     def __init__(self, settings: Settings) -> None:
         self._born = time.monotonic() - process_age()
-        self._limits = {"VLLM_STARTUP_TIMEOUT": (settings.startup_timeout, "the worker gives up")}
+        self._timeouts = {"VLLM_STARTUP_TIMEOUT": (settings.startup_timeout, "the worker gives up")}
         if settings.on_platform:
             outcome = "RunPod marks the worker unhealthy"
-            self._limits["RUNPOD_INIT_TIMEOUT"] = (settings.init_timeout, outcome)
+            self._timeouts["RUNPOD_INIT_TIMEOUT"] = (settings.init_timeout, outcome)
 
     def __call__(self, seconds_left: float) -> None:
         end = time.monotonic() - self._born + seconds_left
-        for variable, (limit, outcome) in list(self._limits.items()):
+        for variable, (limit, outcome) in list(self._timeouts.items()):
             if end > limit:
-                del self._limits[variable]
+                del self._timeouts[variable]
                 logger.warning(
                     "At this pace the download ends %.0f s after the start, and at %g s %s."
                     " Set %s=%d or more, or fill a volume first with `vllm-worker fetch`.",

@@ -1,4 +1,4 @@
-"""The state of the files that an engine is started on, to tell when the owner has mended one."""
+"""Stamps of the files that an engine starts on, to notice when the owner has repaired one."""
 
 import contextlib
 import os

@@ -45,17 +45,14 @@ def uses_modelscope(settings: Settings) -> bool:
 def survey_models(store: Store, settings: Settings, facts: Facts) -> list[Surveyed]:
     """Writes nothing. An adapter as the model brings its base, and is checked against that."""
 
-    def wanted_for(name: str, origin: str | None, **changes: Any) -> list[Wanted]:
+    def wanted_for(name: str, origin: str | None, **changes: object) -> list[Wanted]:
         flags = {**settings.flags, **changes}
         return wanted_models(name, origin, flags, facts, uses_modelscope(settings))
 
     wanted = wanted_for(settings.model, settings.model_origin)
     first = _surveyed(store, wanted[0]) if wanted and wanted[0].key == "model" else None
-    if (
-        first
-        and isinstance(inventory := first.inventory, Inventory)
-        and adapter.is_adapter(inventory.files)
-    ):
+    inventory = first.inventory if first else None
+    if first and isinstance(inventory, Inventory) and adapter.is_adapter(inventory.files):
         own = replace(wanted[0], key=OWN_ADAPTER, needs=Needs("adapter"))
         config = read_config(inventory, adapter.CONFIG)
         base = settings.lora_base_model or config.get("base_model_name_or_path")
@@ -86,13 +83,11 @@ def _surveyed(store: Store, wanted: Wanted) -> Surveyed:
 
 def _as_base(base: Surveyed, settings: Settings) -> Surveyed:
     inventory = base.inventory
-    error = (
-        inventory
-        if isinstance(inventory, WorkerError)
-        else None
-        if inventory.files.copies
-        else inventory.obstacle
-    )
+    error: WorkerError | None
+    if isinstance(inventory, WorkerError):
+        error = inventory
+    else:
+        error = None if inventory.files.copies else inventory.obstacle
     if error is None:
         return base
     message = f"The base of the adapter {settings.model} cannot be had. {error.message}"
@@ -119,9 +114,10 @@ def check_it_can_run(
     changed = with_overrides(config, flags)
     check_quantization(quantization(changed), flags.get(FlagName.QUANTIZATION), facts)
     check_quantization(quantization(configs.get("draft", {})), None, facts)
-    if _generates(flags, inventory) and (
-        fault := find_missing_head(inventory.files, inventory.findings, changed)
-    ):
+    fault = _generates(flags, inventory) and find_missing_head(
+        inventory.files, inventory.findings, changed
+    )
+    if fault:
         raise faults_error(f"{settings.model} cannot be loaded", [fault], "", Blame.DEPLOYMENT)
     may_be_longer = is_switched_on(settings.variables, "VLLM_ALLOW_LONG_MAX_MODEL_LEN")
     if inventory.findings.weight_format != "mistral":  # which goes by params.json
@@ -135,8 +131,8 @@ def check_it_can_run(
     check_fit(weights, config, flags, [gpu.total_bytes for gpu in gpus], share)
 
 
-def _generates(flags: Mapping[str, Any], inventory: Inventory) -> bool:
-    """Surely: vLLM takes a Sentence Transformers folder for a pooling model, which has no head."""
+def _generates(flags: Mapping[str, object], inventory: Inventory) -> bool:
+    """Whether the model surely generates text. vLLM takes a Sentence Transformers one to pool."""
     is_converted = flags.get(FlagName.CONVERT, "auto") not in ("auto", "none")
     runner = flags.get(FlagName.RUNNER, "auto")
     if runner == "auto":
@@ -145,7 +141,7 @@ def _generates(flags: Mapping[str, Any], inventory: Inventory) -> bool:
 
 
 def lora_flags(settings: Settings, facts: Facts, configs: list[dict[str, Any]]) -> dict[str, Any]:
-    """Room for the adapters with these configs, and for those that may be asked for later."""
+    """Flags that make room for adapters with these configs, and for later ones."""
     if not configs and not settings.lora_sources:
         return {}
     flags: dict[str, Any] = {FlagName.ENABLE_LORA: True}
@@ -162,7 +158,8 @@ def lora_flags(settings: Settings, facts: Facts, configs: list[dict[str, Any]]) 
     flag = facts.flags[FlagName.MAX_LORA_RANK]
     needed = max(map(adapter.rank_of, configs), default=0)
     if needed > {**flags, **settings.flags}.get(flag.name, flag.default):
-        if not (enough := [int(rank) for rank in flag.choices if int(rank) >= needed]):
+        enough = [int(rank) for rank in flag.choices if int(rank) >= needed]
+        if not enough:
             message = f"An adapter has rank {needed}, and vLLM serves up to {flag.choices[-1]}."
             hint = "Merge the adapter into its base model, and serve that."
             raise WorkerError(Code.ADAPTER_UNUSABLE, message, hint, Blame.DEPLOYMENT)

@@ -48,7 +48,7 @@ _CHAT_WITHOUT_TEMPLATE = ("DeepseekV32", "DeepseekV4", "GptOss", "Grok")
 
 @dataclass(frozen=True)
 class Models:
-    flags: dict[str, Any]  # overrides for Settings.flags; None drops a flag
+    flags: dict[str, object]  # overrides for Settings.flags; None drops a flag
     own_adapter: Path | None  # what MODEL_NAME names, if that is an adapter
     config: dict[str, Any]
     folders: list[Path]
@@ -165,10 +165,10 @@ def gather_models(
 
     early = EarlyView(store, lambda model: on_arriving(with_model(model))) if on_arriving else None
     model = store.complete(prepared["model"], early)
-    shown = store.present(model)
+    ready = store.present(model)
     if early:
-        shown = replace(shown, sightings=list(dict.fromkeys(early.sightings + shown.sightings)))
-    return with_model(shown), [model, *whole.values()]
+        ready = replace(ready, sightings=list(dict.fromkeys(early.sightings + ready.sightings)))
+    return with_model(ready), [model, *whole.values()]
 
 
 def _models(settings: Settings, facts: Facts, resolved: dict[str, Resolved]) -> Models:
@@ -199,9 +199,9 @@ def _models(settings: Settings, facts: Facts, resolved: dict[str, Resolved]) -> 
     )
 
 
-def _engine_flags(settings: Settings, resolved: dict[str, Resolved]) -> dict[str, Any]:
+def _engine_flags(settings: Settings, resolved: dict[str, Resolved]) -> dict[str, object]:
     paths = {key: str(item.path) for key, item in resolved.items()}
-    flags: dict[str, Any] = {"model": settings.model}
+    flags: dict[str, object] = {"model": settings.model}
     if "model" in paths:
         flags |= dict.fromkeys((FlagName.REVISION, FlagName.CODE_REVISION, FlagName.DOWNLOAD_DIR))
         tokenizer = settings.flags.get(FlagName.TOKENIZER)
@@ -212,7 +212,8 @@ def _engine_flags(settings: Settings, resolved: dict[str, Resolved]) -> dict[str
     tokenizer_files = resolved.get("tokenizer") or resolved.get("model")
     if tokenizer_files and tokenizer_files.needs_mistral_tokenizer:
         flags[FlagName.TOKENIZER_MODE] = settings.flags.get(FlagName.TOKENIZER_MODE, "mistral")
-    if adapters := settings.flags.get(FlagName.LORA_MODULES):
+    adapters = settings.flags.get(FlagName.LORA_MODULES)
+    if adapters:
         flags[FlagName.LORA_MODULES] = [
             {**adapter, "path": paths[f"lora:{index}"]} for index, adapter in enumerate(adapters)
         ]
@@ -240,7 +241,7 @@ def _can_chat(settings: Settings, config: dict[str, Any], resolved: dict[str, Re
 
 
 def warn_if_moved(models: Models, settings: Settings) -> None:
-    """Blocks on the network, and never raises."""
+    """Warns if a cached model's branch has a newer commit. Uses the network, and never raises."""
     # A worker with no network is serving well, and retries would fill its log with warnings.
     access = replace(access_for(settings), retry_listing=False)
     for entry in models.report["models"]:
