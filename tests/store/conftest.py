@@ -1,3 +1,6 @@
+import contextlib
+import functools
+import io
 import logging
 import os
 import shutil
@@ -13,6 +16,7 @@ from testbed.made_up_models import REPO
 from testbed.object_volume import fuse_library
 from testbed.sources import S3, Hub, seaweedfs
 from tests.support import needs_tool
+from vllm_worker.cli import main
 from vllm_worker.errors import WorkerError
 from vllm_worker.settings import Settings, load_settings
 from vllm_worker.startup.models.model_files import Models, resolve_models
@@ -61,16 +65,37 @@ class Machine:
     def run(
         self, command: Sequence[object], **variables: object
     ) -> subprocess.CompletedProcess[str]:
-        environment = worker_environment(**self.variables) | {
-            k: str(v) for k, v in variables.items()
-        }
-        words = list(map(str, command))
+        words, environment = list(map(str, command)), self.environment(**variables)
         return subprocess.run(words, env=environment, capture_output=True, text=True, timeout=600)
+
+    def command(self, *arguments: object, **variables: object) -> subprocess.CompletedProcess[str]:
+        """Runs a `vllm-worker` command in this process, which saves a second of imports."""
+        words, out, err = list(map(str, arguments)), io.StringIO(), io.StringIO()
+        with (
+            mock.patch.dict(os.environ, self.environment(**variables), clear=True),
+            contextlib.redirect_stdout(out),
+            contextlib.redirect_stderr(err),
+        ):
+            status = main(words)
+        return subprocess.CompletedProcess(words, status, out.getvalue(), err.getvalue())
+
+    def environment(self, **variables: object) -> dict[str, str]:
+        chosen = {name: str(value) for name, value in variables.items()}
+        return worker_environment(**self.variables) | chosen
 
 
 @pytest.fixture(scope="session")
 def installed_facts() -> Facts:
     return load_facts()
+
+
+@pytest.fixture(scope="session")
+def shared_boto3_loader() -> Iterator[None]:
+    """Each boto3 session would otherwise parse the description of S3's API again."""
+    from botocore.loaders import create_loader
+
+    with mock.patch("botocore.session.create_loader", functools.cache(create_loader)):
+        yield
 
 
 @pytest.fixture

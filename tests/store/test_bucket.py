@@ -32,6 +32,8 @@ from vllm_worker.store.download.source import BadDownload, Progress, matches
 from vllm_worker.store.download.transfer import Transfer
 from vllm_worker.store.listing import RemoteFile
 
+pytestmark = pytest.mark.usefixtures("shared_boto3_loader")
+
 
 def source_of(prefix):
     return bucket.BucketSource(Bucket("s3", BUCKET, prefix), Access(variables=os.environ))

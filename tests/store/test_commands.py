@@ -134,6 +134,6 @@ def test_doctor_and_fetch_see_the_workers_caches_when_hf_home_is_blank(machine, 
 @pytest.mark.parametrize("variable", ["HF_HUB_CACHE", "DOWNLOAD_DIR"])
 def test_fetch_fills_a_named_cache_on_local_disk_beside_a_volume(machine, hub, variable):
     hub.publish(REPO, tiny_model())
-    result = machine.run([*COMMAND, "fetch"], **{variable: machine.local / "hub"})
+    result = machine.command("fetch", **{variable: machine.local / "hub"})
     assert result.returncode == 0, result.stderr
     assert Path(result.stdout.strip()).is_relative_to(machine.local / "hub")

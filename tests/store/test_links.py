@@ -1,13 +1,12 @@
 """Downloads over links that fail, stall, limit and lie."""
 
-import subprocess
 import threading
 import time
 from collections import Counter
 
 import pytest
 
-from testbed.harness import wait_for, worker_environment
+from testbed.harness import wait_for
 from testbed.made_up_models import (
     INDEX,
     REPO,
@@ -19,13 +18,14 @@ from testbed.made_up_models import (
     without,
 )
 from testbed.xet import serve_by_xet
-from tests.support import COMMAND
+from tests.store.background_fetch import start_fetch
 from vllm_worker.errors import Blame
 from vllm_worker.store.cache import lease, partial
+from vllm_worker.store.download import download, retries, xet
 from vllm_worker.store.download import hub as hub_source
-from vllm_worker.store.download import retries, xet
 
 MB = 2**20
+SMALL_PIECE = 2**16
 PATIENCE = retries.TRANSFER_DELAYS
 
 
@@ -57,19 +57,24 @@ class Meter:
                 raise ConnectionError
 
 
+def recorded_bytes(machine):
+    records = machine.volume.rglob("pieces-v1")
+    return sum(sum(memoryview(record.read_bytes()).cast("I")) for record in records)
+
+
 def leftovers(machine):
     return list(machine.root.rglob("*.incomplete"))
 
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(partial, "PIECE", MB)
+    monkeypatch.setattr(partial, "PIECE", SMALL_PIECE)
 
 
 def test_shards_land_in_the_order_of_loading_each_over_several_connections(
     machine, hub, small_pieces
 ):
-    hub.publish(REPO, files := sharded(11, 12 * MB))
+    hub.publish(REPO, files := sharded(11, 12 * SMALL_PIECE))
     asked = []
     hub.intercept = lambda r: r.path.endswith("safetensors") and asked.append(r.path.split("-")[-3])
     assert read(machine.resolve().flags["model"]) == files
@@ -108,16 +113,19 @@ def test_a_download_that_gave_up_is_resumed(machine, hub):
 def test_a_killed_download_is_resumed_and_still_verified(
     machine, hub, monkeypatch, spoiled, elsewhere
 ):
-    hub.publish(REPO, files := sharded(1, 100 * MB))
+    # Pieces and the steps between records are a quarter of their real sizes, to save time.
+    monkeypatch.setattr(partial, "PIECE", 4 * MB)
+    sizes = {f"{partial.__name__}.PIECE": 4 * MB, f"{download.__name__}._RECORD_EVERY": 2 * MB}
+    hub.publish(REPO, files := sharded(1, 25 * MB))
     released = threading.Event()
-    meter = Meter(hub, 80 * MB, released.wait)
-    with subprocess.Popen(
-        [*COMMAND, "fetch"], env=worker_environment(**machine.variables)
-    ) as first:
-        wait_for(lambda: meter.sent.total() >= 80 * MB)
-        time.sleep(1)
+    meter = Meter(hub, 20 * MB, released.wait)
+    first = start_fetch(machine, machine.root / "log", sizes)
+    try:
+        wait_for(lambda: meter.sent.total() >= 20 * MB and recorded_bytes(machine) > 17.5 * MB)
+    finally:
         first.kill()
-    released.set()
+        first.join()
+        released.set()
     if elsewhere:  # nothing then proves that it is dead
         monkeypatch.setattr("vllm_worker.system.processes._process_space", lambda: "another host")
         monkeypatch.setattr(lease, "STALE_AFTER", 0.3)
@@ -127,18 +135,18 @@ def test_a_killed_download_is_resumed_and_still_verified(
             data.write(b"wrong")
     meter = Meter(hub)
     assert read(machine.resolve().flags["model"]) == files
-    assert spoiled or meter.sent.total() < 30 * MB
+    assert spoiled or meter.sent.total() < 7.5 * MB
     assert leftovers(machine) == []
 
 
 def test_a_server_that_ignores_ranges_is_read_in_one_stream(machine, hub, small_pieces):
-    hub.publish(REPO, files := tiny_model(shard_size=20 * MB))
+    hub.publish(REPO, files := tiny_model(shard_size=3 * MB))
     hub.intercept = lambda request: request.headers.__delitem__("Range")
     assert read(machine.resolve().flags["model"]) == files
 
 
 def test_the_hub_is_asked_for_a_link_once_and_again_when_that_expires(machine, hub, small_pieces):
-    files = tiny_model(shard_size=40 * MB)
+    files = tiny_model(shard_size=40 * SMALL_PIECE)
     with type(hub)() as cdn:
         hub.publish(REPO, files), cdn.publish(REPO, files)
         hub.intercept = lambda r: "/resolve/" in r.path and r.reply(302, Location=cdn.url + r.path)

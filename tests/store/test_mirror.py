@@ -5,7 +5,6 @@ import json
 import pytest
 
 from testbed.made_up_models import REPO, SHARDS, cache, read, tiny_model, without
-from tests.support import COMMAND
 from vllm_worker.errors import Blame
 
 
@@ -103,6 +102,6 @@ def test_a_repo_that_the_mirror_lacks_is_still_not_found(machine, mirror):
 
 def test_a_plain_folder_is_filled_from_it_too(machine, mirror, tmp_path):
     mirror.publish(REPO, tiny_model())
-    result = machine.run([*COMMAND, "fetch", "--model-uri", REPO, "--local-dir", tmp_path / "out"])
+    result = machine.command("fetch", "--model-uri", REPO, "--local-dir", tmp_path / "out")
     assert result.returncode == 0, result.stderr
     assert read(tmp_path / "out" / REPO) == tiny_model()

@@ -2,7 +2,6 @@ import errno
 import os
 import shutil
 import signal
-import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,17 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from testbed.harness import wait_for, worker_environment
+from testbed.harness import wait_for
 from testbed.made_up_models import REPO, SHARDS, read, tiny_model
 from testbed.object_volume import mounted
+from tests.store.background_fetch import exit_status, start_fetch
 from tests.support import COMMAND
 from vllm_worker.store.cache import lease
-
-
-def start_fetch(machine, log):
-    with log.open("w") as file:
-        environment = worker_environment(**machine.variables)
-        return subprocess.Popen([*COMMAND, "fetch"], env=environment, stdout=file, stderr=file)
 
 
 def hold_shards(hub):
@@ -38,7 +32,7 @@ def test_one_worker_downloads_and_the_others_show_that_they_wait(machine, hub):
         wait_for(lambda: sum("Waiting for another" in log.read_text() for log in logs) >= 2)
     finally:
         release.set()
-        statuses = [worker.wait(60) for worker in workers]
+        statuses = [exit_status(worker) for worker in workers]
     assert statuses == [0, 0, 0]
     assert hub.downloads == dict.fromkeys(tiny_model(), 1)
 
@@ -51,18 +45,18 @@ def test_a_killed_or_frozen_downloader_blocks_no_one(machine, hub, monkeypatch, 
     first = start_fetch(machine, machine.root / "log")
     try:
         wait_for(lambda: set(SHARDS) <= set(hub.downloads))
-        first.send_signal(blow)
+        os.kill(first.pid, blow)
         release.set()
         view = machine.resolve().flags["model"]
         assert "taking over" in caplog.text
         assert not list(machine.volume.rglob("*.incomplete"))
         if blow == signal.SIGSTOP:
             os.kill(first.pid, signal.SIGCONT)
-            assert first.wait(60) == 0
+            assert exit_status(first) == 0
         assert read(view) == tiny_model()
     finally:
         first.kill()
-        first.wait()
+        first.join()
 
 
 def test_racing_and_killed_workers_without_locks_never_yield_a_wrong_file(machine):
@@ -133,11 +127,11 @@ def test_a_model_that_a_stale_listing_hides_is_found_by_name(machine, hub, fuse)
 def test_plain_files_that_a_stale_listing_hides_are_found_by_name(machine, hub, fuse):
     hub.publish(REPO, files := tiny_model())
     ours, theirs = machine.root / "ours", machine.root / "theirs"
-    fetch_to = [*COMMAND, "fetch", "--model-uri", REPO, "--local-dir"]
-    assert machine.run([*fetch_to, theirs]).returncode == 0
+    fetch_to = ["fetch", "--model-uri", REPO, "--local-dir"]
+    assert machine.command(*fetch_to, theirs).returncode == 0
     with mounted(machine.base, ours):
         copy_unseen(theirs, machine.base, ours)
-        result = machine.run([*fetch_to, ours])
+        result = machine.command(*fetch_to, ours)
     assert result.returncode == 0, result.stderr
     assert hub.downloads == dict.fromkeys(files, 1)
 
@@ -169,8 +163,8 @@ def test_on_a_volume_of_objects_a_waiter_spoils_nothing_and_asks_little(
                 assert all(download.exists() for download in downloads)
                 release.set()
                 assert read(second.result().flags["model"]) == files
-            assert first.wait(60) == 0, log.read_text()
+            assert exit_status(first) == 0, log.read_text()
         finally:
             release.set()
             first.kill()
-            first.wait()
+            first.join()

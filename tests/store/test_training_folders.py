@@ -22,7 +22,6 @@ from testbed.made_up_models import (
     write,
 )
 from testbed.real_models import write_adapter
-from tests.support import COMMAND
 from vllm_worker.cli import main
 from vllm_worker.system.text import parse_loose_json
 
@@ -226,7 +225,7 @@ def test_an_adapter_that_cannot_be_applied_is_refused_before_the_engine_or_a_dow
 def test_doctor_refuses_a_pissa_adapter_that_is_yet_to_be_fetched(machine, hub):
     hub.publish(REPO, with_square_layer())
     hub.publish("acme/a", write_adapter(machine.root / "a", width=4, init_lora_weights="pissa"))
-    result = machine.run([*COMMAND, "doctor"], LORA_MODULES="a=acme/a")
+    result = machine.command("doctor", LORA_MODULES="a=acme/a")
     assert result.returncode == 1
     assert "path_initial_model_for_weight_conversion" in result.stdout
 
@@ -263,7 +262,7 @@ def test_a_tower_is_adapted_only_if_it_was_trained(machine, is_trained):
 )
 def test_doctor_approves_no_flag_that_the_model_rules_out(machine, hub, variables, words):
     hub.publish(REPO, PLAIN | edited(max_position_embeddings=8192, num_attention_heads=9))
-    result = machine.run([*COMMAND, "doctor"], **variables)
+    result = machine.command("doctor", **variables)
     assert result.returncode == 1
     assert words in result.stdout
     assert "Ready to start" not in result.stdout
@@ -286,7 +285,7 @@ def test_doctor_names_a_likely_typo(machine, monkeypatch, capsys, typo):
 
 def test_fetch_does_not_fill_local_disk_for_a_volume_that_is_not_there(machine, hub):
     hub.publish(REPO, PLAIN)
-    result = machine.run([*COMMAND, "fetch"], BASE_PATH=machine.root / "unmounted")
+    result = machine.command("fetch", BASE_PATH=machine.root / "unmounted")
     assert (result.returncode, hub.downloads) == (1, {})
     assert "does not exist" in result.stderr
 

@@ -1,5 +1,6 @@
 """Maps environment variables to vLLM's flags, and detects misspelt variables."""
 
+import functools
 import re
 from collections.abc import Iterable, Iterator
 
@@ -43,6 +44,7 @@ _MISTAKEN = {
 }
 
 
+@functools.cache
 def is_listener_flag(name: str) -> bool:
     """Whether the flag configures the socket of `vllm serve`, which the worker never opens."""
     return bool(_LISTENER_FLAG.fullmatch(name))
@@ -75,6 +77,7 @@ def opposite_variables(facts: Facts) -> dict[str, str]:
     }
 
 
+@functools.cache
 def _variable(option: str) -> str:
     return option.removeprefix("--").replace("-", "_").upper()
 
