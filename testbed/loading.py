@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from testbed.awq import quantise
-from vllm_worker.engine.patches import weight_guard
+from vllm_worker.engine.hooks.loaders import register_loaders
 
 _SIZES = {
     **dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size"), 128),
@@ -83,7 +83,7 @@ def main(cases: list[str]) -> None:
     from vllm.model_executor.models import registry
 
     registry._run_in_subprocess = lambda inspect: inspect()  # an interpreter for each is slow
-    weight_guard.install()
+    register_loaders()
     verdicts: dict[str, str | None] = {}
     with tempfile.TemporaryDirectory() as scratch:
         for number, case in enumerate(cases):

@@ -8,9 +8,13 @@ import asyncio
 import importlib
 import inspect
 import json
+import operator
 import os
 import pkgutil
+import re
+import sys
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -22,12 +26,17 @@ import vllm_worker.engine
 from testbed.harness import MODEL
 from testbed.real_models import linked_model
 from vllm_worker.engine.call import Call
-from vllm_worker.engine.versions import is_tested
+from vllm_worker.engine.patches import missing_names
+from vllm_worker.engine.patches.import_hooks import module_exists
+from vllm_worker.engine.patches.rows import Patch
+from vllm_worker.engine.patches.table import PATCHES
+from vllm_worker.engine.versions import is_tested, release_of, vllm_version
 from vllm_worker.jobs import JobContext, Presenter, parse_job
 from vllm_worker.settings import load_settings, to_argv
 from vllm_worker.vllm_facts.facts import load_facts
 
 SOURCES = sorted(Path(vllm_worker.engine.__file__).parent.rglob("*.py"))
+RELEASE = release_of(vllm_version())
 # A module that exists under one of two names, by version.
 MOVED = {"vllm.entrypoints.common.cli_args", "vllm.entrypoints.launchers.cli_args"}
 REPLY = "Paris is the capital."
@@ -78,71 +87,106 @@ def test_what_is_used_of_vllm_exists_and_takes_those_arguments(source: Path) -> 
                 inspect.signature(function).bind(*node.args, **keywords)
 
 
-def test_the_internals_that_are_replaced_are_still_the_ones_called() -> None:
-    from vllm.model_executor.models import registry
-    from vllm.renderers import base, hf
-    from vllm.v1.engine import utils
-
-    assert "_run_in_subprocess(" in inspect.getsource(registry._LazyRegisteredModel)
-    assert len(inspect.signature(registry._run_in_subprocess).parameters) == 1
-    assert "wait_for_engine_startup(" in inspect.getsource(utils.launch_core_engines)
-    renderers = (base.BaseRenderer, hf.HfRenderer)
-    assert sum("maybe_make_thread_pool(" in inspect.getsource(r.__init__) for r in renderers) == 1
+def source_of(module: str) -> str:
+    return inspect.getsource(importlib.import_module(module))
 
 
-def test_adapters_are_still_read_and_applied_where_they_are_checked() -> None:
-    from vllm.lora import model_manager, worker_manager
-    from vllm.lora.ops.torch_ops import lora_ops
-    from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
-    from vllm.v1.engine.core import EngineCore
-    from vllm.v1.worker.gpu.sample.prompt_logprob import PromptLogprobsWorker
-
-    assert "model_executor.add_lora(" in inspect.getsource(EngineCore.add_lora)
-    manager = worker_manager.LRUCacheWorkerLoRAManager
-    assert "self._load_adapter(" in inspect.getsource(manager.add_adapter)
-    assert "_lora_model_cls.from_local_checkpoint(" in inspect.getsource(manager._load_adapter)
-    assert "cls.from_lora_tensors(" in inspect.getsource(model_manager.LoRAModel)
-    used = "_convert_3d_to_2d_moe_lora _match_target_modules set_adapter_mapping"
-    assert set(used.split()) <= set(dir(model_manager.LoRAModelManager))
-    assert {"hidden_dim_unpadded", "intermediate_size"} <= set(FusedMoEConfig.__annotations__)
-    assert {"bgmv_shrink", "bgmv_expand", "bgmv_expand_slice"} <= set(dir(lora_ops))
-    for name in ("compute_prompt_logprobs", "compute_prompt_token_id_logprobs"):
-        taken = list(inspect.signature(getattr(PromptLogprobsWorker, name)).parameters)
-        assert taken[1:3] == ["logits_fn", "hidden_states"]
+def has_member(owner: Any, name: str) -> bool:
+    """For a class, also if only its instances get the member."""
+    if hasattr(owner, name):
+        return True
+    classes = [kind for kind in getattr(owner, "__mro__", ()) if kind.__module__ != "builtins"]
+    declared = re.compile(rf"self\.{name}\b[^=\n]*= |self\.{name}: |^ +{name}: ", re.MULTILINE)
+    return any(declared.search(inspect.getsource(kind)) for kind in classes)
 
 
-def test_the_checks_of_rope_weights_and_nan_sit_where_vllm_passes() -> None:
+@pytest.mark.parametrize("patch", PATCHES.values(), ids=PATCHES)
+def test_each_name_of_the_table_exists_and_is_still_used(patch: Patch) -> None:
+    for name in filter(lambda name: name.is_in(RELEASE), patch.names):
+        owner = importlib.import_module(name.module)
+        for step in name.attribute.split("."):
+            assert has_member(owner, step), f"{name} is gone"
+            if not hasattr(owner, step):
+                break  # the rest is on a live object, which the `worker` fixture checks
+            owner = getattr(owner, step)
+        assert name.evidence in source_of(name.within or name.module), f"{name} is not used"
+    for source in filter(lambda source: source.is_in(RELEASE), patch.relies_on):
+        assert source.text in source_of(source.module), source
+
+
+def protocols() -> Iterator[Any]:
+    """Those whose docstring names a class, as `module:Class`, and perhaps "until 0.33"."""
+    for source in SOURCES:
+        for node in ast.walk(ast.parse(source.read_text())):
+            if isinstance(node, ast.ClassDef) and "Protocol" in map(ast.unparse, node.bases):
+                text = ast.get_docstring(node) or ""
+                named = re.search(r"`([\w.]+):([\w.]+)`", text)
+                until = re.search(r"until 0\.(\d+)", text)
+                if named and not (until and int(until[1]) < RELEASE[1]):
+                    yield pytest.param(node, *named.groups(), id=f"{source.stem}.{node.name}")
+
+
+@pytest.mark.parametrize(("protocol", "module", "path"), list(protocols()))
+def test_vllms_class_has_each_member_of_our_protocol(
+    protocol: ast.ClassDef, module: str, path: str
+) -> None:
+    real = operator.attrgetter(path)(importlib.import_module(module))
+    members = [node.name for node in protocol.body if hasattr(node, "name")]
+    members += [node.target.id for node in protocol.body if isinstance(node, ast.AnnAssign)]
+    assert [name for name in members if not has_member(real, name)] == []
+
+
+@pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.name)
+def test_the_variables_and_modules_that_are_named_in_strings_exist(source: Path) -> None:
+    from vllm import envs
+
+    if source.name in ("table.py", "front_rows.py"):  # their rows say which releases they are for
+        return
+    tree = ast.parse(source.read_text())
+    strings = {str(node.value) for node in ast.walk(tree) if isinstance(node, ast.Constant)}
+    variables = {text for text in strings if re.fullmatch(r"VLLM_[A-Z0-9_]+", text)}
+    assert variables - envs.environment_variables.keys() == set()
+    modules = {text.rstrip(".") for text in strings if re.fullmatch(r"vllm(\.[a-z_0-9]*)+", text)}
+    assert [
+        name for name in modules - MOVED - {"vllm.general_plugins"} if not module_exists(name)
+    ] == []
+
+
+@pytest.mark.parametrize(
+    ("folder", "words"),
+    [
+        ("v1/engine", "See root cause above"),
+        ("v1/core", "estimated maximum model length is"),
+        ("config", "derived max_model_len ("),
+        ("config", "Unknown quantization method"),
+        ("v1/worker", "less than desired"),
+        ("model_executor/models", "failed to be inspected"),
+    ],
+)
+def test_vllm_still_words_its_errors_as_faults_py_expects(folder: str, words: str) -> None:
     import vllm
 
-    needed = {
-        "config/model.py": ["hf_config = get_config("],
-        "model_executor/model_loader/base_loader.py": ["self.load_weights(model, model_config)"],
-        "model_executor/model_loader/default_loader.py": ["self.enable_weights_track"],
-        "v1/worker/gpu/sample/sampler.py": ["get_num_nans(logits)", "VLLM_COMPUTE_NANS_IN_LOGITS"],
-        "v1/worker/gpu/spec_decode/rejection_sampler.py": ["get_num_nans(logits)"],
-        "v1/worker/gpu/model_runner.py": ["def sample(", "return sampler_output,"],
-        "v1/worker/gpu/input_batch.py": ["cu_num_logits: torch.Tensor"],
-        "v1/core/sched/scheduler.py": ["num_nans_in_logits=request.num_nans_in_logits"],
-        "v1/engine/async_llm.py": [
-            "output_processor.process_outputs(",
-            "EngineGenerateError() from e",
-        ],
-    }
-    root = Path(vllm.__file__).parent
-    if (root / "v1/worker/gpu_model_runner.py").exists():  # gone by 0.35
-        needed["v1/worker/gpu_model_runner.py"] = ["def _sample(", "count_nans_per_row(logits)"]
-        needed["v1/spec_decode/metadata.py"] = ["cu_num_sampled_tokens"]
-    for path, pieces in needed.items():
-        text = (root / path).read_text()
-        assert [piece for piece in pieces if piece not in text] == [], path
+    files = (Path(vllm.__file__).parent / folder).glob("*.py")
+    assert any(words in re.sub(r'"\s+f?"', "", file.read_text()) for file in files)
+
+
+def test_the_prompts_scorers_take_their_arguments_in_our_order() -> None:
+    for name in PATCHES["prompt_scores"].names:
+        if "PromptLogprobsWorker" in name.path and name.is_in(RELEASE):
+            score = operator.attrgetter(name.attribute)(importlib.import_module(name.module))
+            assert list(inspect.signature(score).parameters)[1:3] == ["logits_fn", "hidden_states"]
+
+
+def test_the_sizes_of_experts_are_where_adapters_are_fitted_to_them() -> None:
+    from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+
+    assert {"hidden_dim_unpadded", "intermediate_size"} <= set(FusedMoEConfig.__annotations__)
 
 
 def test_every_chat_and_prompt_still_passes_our_checks() -> None:
     from vllm.renderers.online_renderer import OnlineRenderer
-    from vllm.tokenizers.hf import CachedHfTokenizer
     from vllm.v1.engine.async_llm import AsyncLLM
 
-    assert "AutoTokenizer.from_pretrained(" in inspect.getsource(CachedHfTokenizer)
     assert "self.preprocess_chat(" in inspect.getsource(OnlineRenderer)
     assert "renderer.render_chat_async(" in inspect.getsource(OnlineRenderer)
     assert "self.add_request(" in inspect.getsource(AsyncLLM.generate)
@@ -154,11 +198,13 @@ def test_the_guards_of_shared_state_sit_where_vllm_passes() -> None:
     needed = {
         "multimodal/cache/factories.py": ["= _get_cache_type(", '== "processor_only"'],
         "renderers/base.py": ['get("multi_modal_uuids")', "self.process_for_engine_async("],
-        "entrypoints/serve/engine/serving.py": ["self._get_message_types(request)"],
         "entrypoints/openai/responses/api_router.py": ["handler.create_responses("],
         "entrypoints/openai/responses/protocol.py": ["id=request.request_id"],
-        "v1/engine/input_processor.py": ["self._get_mm_identifier("],
-        "v1/engine/async_llm.py": [".assign_request_id(request)", ".update_scheduler_stats("],
+        "v1/engine/async_llm.py": [
+            ".assign_request_id(request)",
+            "output_processor.process_outputs(",
+            "EngineGenerateError() from e",
+        ],
         "connections.py": ["self.get_sync_client()", "self.get_async_client()"],
     }
     for path, pieces in needed.items():
@@ -323,6 +369,75 @@ def test_the_engine_reports_its_state(worker: SimpleNamespace) -> None:
     assert engine.steps > before
     assert (engine.dead, engine.pending, engine.context_length) == (False, 0, 512)
     assert engine.load() == {"running": 0, "waiting": 0}
+
+
+def test_a_start_finds_every_name_on_its_live_objects(worker: SimpleNamespace) -> None:
+    assert missing_names._missing == {}
+
+
+def test_vllm_finds_our_hooks_and_they_leave_the_compile_caches_key(
+    worker: SimpleNamespace,
+) -> None:
+    from vllm.model_executor.model_loader import get_model_loader
+    from vllm.utils.import_utils import resolve_obj_by_qualname
+    from vllm.v1.worker.gpu_worker import Worker
+
+    config = worker.engine._config
+    extension = resolve_obj_by_qualname(config.parallel_config.worker_extension_cls)
+    assert [name for name in dir(extension) if name[:2] != "__" and hasattr(Worker, name)] == []
+    assert type(get_model_loader(config.load_config)).__name__ == "CheckedLoader"
+    assert callable(config.scheduler_config.get_scheduler_cls())
+    assert re.search(r"Scheduler\(\s+vllm_config=", source_of("vllm.v1.engine.core"))
+
+    key = config.compute_hash()
+    with (
+        mock.patch.object(config.parallel_config, "worker_extension_cls", ""),
+        mock.patch.object(config.scheduler_config, "scheduler_cls", None),
+    ):
+        assert config.compute_hash() == key
+
+
+class OwnersExtension:
+    def say_hello(self) -> str:
+        return "hello"
+
+
+def test_an_owners_extension_and_scheduler_keep_working_under_ours(
+    worker: SimpleNamespace, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    from vllm.utils.import_utils import resolve_obj_by_qualname
+    from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    from vllm_worker.engine.hooks.scheduler import name_of_scheduler
+    from vllm_worker.engine.hooks.worker_extension import WorkerExtension, name_of_extension
+
+    class OwnersScheduler(Scheduler):
+        pass
+
+    owners = SimpleNamespace(Extension=OwnersExtension, Scheduler=OwnersScheduler)
+    monkeypatch.setitem(sys.modules, "owners.code", owners)
+    extension = resolve_obj_by_qualname(name_of_extension("owners.code.Extension"))
+    assert isinstance(extension(), WorkerExtension)
+    assert extension().say_hello() == "hello"
+
+    def start(scheduler: Any, vllm_config: Any, structured_output_manager: Any) -> None:
+        scheduler.vllm_config = vllm_config
+
+    config = worker.engine._config
+    monkeypatch.setattr(AsyncScheduler, "__init__", start)
+    monkeypatch.setattr(Scheduler, "__init__", start)
+    for chosen, is_async, base in (
+        (None, False, Scheduler),
+        (None, True, AsyncScheduler),
+        ("owners.code.Scheduler", True, OwnersScheduler),
+    ):
+        monkeypatch.setattr(config.scheduler_config, "async_scheduling", is_async)
+        grammars = SimpleNamespace(executor=ThreadPoolExecutor(1))
+        new_scheduler = resolve_obj_by_qualname(name_of_scheduler(chosen))
+        scheduler = new_scheduler(vllm_config=config, structured_output_manager=grammars)
+        assert type(scheduler).__bases__ == (base,)
+        assert grammars.executor._max_workers > 1
 
 
 def test_the_release_is_listed_as_tested() -> None:

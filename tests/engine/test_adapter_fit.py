@@ -74,6 +74,8 @@ def rank(modules, packed=(), is_3d=False):
     from vllm.lora.model_manager import AdapterLRUCache, LRUCacheLoRAModelManager
     from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
 
+    from vllm_worker.engine.hooks.worker_extension import WorkerExtension
+
     inner, model = object.__new__(LRUCacheLoRAModelManager), torch.nn.Module()
     model.config = SimpleNamespace(architectures=["Moe"])
     no = "supports_mm is_pooling_model _is_non_gated_moe _pooling_task moe_ep_load_spec"
@@ -93,11 +95,15 @@ def rank(modules, packed=(), is_3d=False):
     )
     outer = object.__new__(LRUCacheWorkerLoRAManager)
     vars(outer).update(
-        _adapter_manager=inner, lora_config=lora_config(), max_position_embeddings=8, vocab_size=8
+        _lora_model_cls=None,
+        _adapter_manager=inner,
+        lora_config=lora_config(),
+        max_position_embeddings=8,
+        vocab_size=8,
     )
-    return SimpleNamespace(
-        model_runner=SimpleNamespace(lora_manager=outer), add_lora=outer.add_adapter
-    )
+    worker = WorkerExtension()
+    worker.model_runner, worker.add_lora = SimpleNamespace(lora_manager=outer), outer.add_adapter
+    return worker
 
 
 def add(folder, *ranks):
@@ -105,8 +111,8 @@ def add(folder, *ranks):
 
     from vllm_worker.engine.patches.adapter_guard import add_adapter
 
-    def call_each(work, args=()):
-        return [work(each, *args) for each in ranks]
+    def call_each(method, args=()):
+        return [getattr(each, method)(*args) for each in ranks]
 
     add_adapter(SimpleNamespace(collective_rpc=call_each), LoRARequest("a", 1, str(folder)))
 
@@ -251,8 +257,11 @@ def test_the_second_runner_scores_each_token_with_its_own_jobs_adapter():
 
     usual, mappings = LoRAMapping((0, 0, 7, 7, 7, 9), (0, 7, 9)), []
 
+    class Manager:
+        set_adapter_mapping = staticmethod(mappings.append)
+
     class Model:
-        lora_manager = SimpleNamespace(text_mapping=usual, set_adapter_mapping=mappings.append)
+        lora_manager = Manager()
 
         def compute_logits(self, rows):
             return mappings[-1].prompt_mapping
@@ -261,10 +270,9 @@ def test_the_second_runner_scores_each_token_with_its_own_jobs_adapter():
         def compute_prompt_logprobs(self, logits_fn, hidden_states):
             return [logits_fn(rows) for rows in hidden_states[:6].split(4)]
 
-        compute_prompt_token_id_logprobs = compute_prompt_logprobs
-
-    adapter_rows._score_prompts_in_second_runner(SimpleNamespace(PromptLogprobsWorker=Worker))
-    found = Worker().compute_prompt_logprobs(Model().compute_logits, torch.zeros(9, 3)[1:])
+    adapter_rows.text_mappings[Model.lora_manager] = usual
+    score = adapter_rows.scoring_by_token(Worker.compute_prompt_logprobs)
+    found = score(Worker(), Model().compute_logits, torch.zeros(9, 3)[1:])
     assert (found, mappings[-1]) == ([(0, 0, 7, 7), (7, 9)], usual)
 
 
@@ -292,4 +300,4 @@ def test_what_one_stage_refuses_no_stage_keeps(tmp_path, options, edit, words):
         add(edit_tensors(tmp_path, edit), *(stages := pipeline()))
     for stage in stages:
         manager = stage.model_runner.lora_manager
-        assert (manager.list_adapters(), manager.pending_adapter) == (set(), None)
+        assert (manager.list_adapters(), stage.pending_adapter) == (set(), None)

@@ -1,12 +1,14 @@
 """What a CPU's engine cannot show: the GPU's runner, speculation, and the compile cache's key."""
 
 import math
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
-from vllm_worker.engine.patches import nan_flags
+from vllm_worker.engine.patches import nan_flags, replacing
+from vllm_worker.engine.patches.table import PATCHES
 
 # Three requests. The first two have two drafted tokens each, and the second is NaN throughout.
 ROWS = [[0, 1], [0, 1], [math.nan, 1], *[[math.nan, math.nan]] * 3, [0, -math.inf]]
@@ -43,7 +45,7 @@ def test_under_speculation_the_gpus_runner_blames_the_right_request(torch):
         def sample(self, states, batch, grammar):
             return SimpleNamespace(num_nans=nan_flags.flag_rows(states)), None, None
 
-    nan_flags._flag_by_request(SimpleNamespace(GPUModelRunner=GPUModelRunner))
+    GPUModelRunner.sample = nan_flags.flagging_by_request(GPUModelRunner.sample)
     batch = SimpleNamespace(num_reqs=3, cu_num_logits=torch.tensor([0, 3, 6, 7], dtype=torch.int32))
     output = GPUModelRunner().sample(torch.tensor(ROWS), batch, None)[0]
     assert flagged(output.num_nans) == [False, True, False]
@@ -56,18 +58,19 @@ def test_so_does_the_first_runner_whatever_sampling_does_to_the_logits(torch):
         def _sample(self, logits, speculation):
             logits.zero_()
 
-    module, logits = SimpleNamespace(GPUModelRunner=GPUModelRunner), torch.tensor(ROWS)
-    nan_flags._flag_in_first_runner(module)
+    flags, logits = nan_flags.FirstRunnerFlags(), torch.tensor(ROWS)
+    GPUModelRunner._sample = flags.flagging_before(GPUModelRunner._sample)
     speculation = SpecDecodeMetadata.make_dummy([[5, 6], [7, 8], []], torch.device("cpu"))
     GPUModelRunner()._sample(logits, speculation)
-    assert flagged(module.count_nans_per_row(logits)) == [False, True, False]
+    assert flagged(flags.latest(logits)) == [False, True, False]
 
 
-def test_the_compile_caches_key_stays():
+def test_the_compile_caches_key_stays(monkeypatch):
     from vllm import envs
 
-    with mock.patch.dict(vars(envs)):
-        nan_flags._switch_on(envs)
+    switch = replace(PATCHES["nan_flags"], names=PATCHES["nan_flags"].names[:1])
+    monkeypatch.setitem(PATCHES, "nan_flags", switch)
+    with replacing.replace("nan_flags", {"VLLM_COMPUTE_NANS_IN_LOGITS": lambda _: True}):
         assert envs.VLLM_COMPUTE_NANS_IN_LOGITS
         assert envs.compile_factors()["VLLM_COMPUTE_NANS_IN_LOGITS"] is False
 

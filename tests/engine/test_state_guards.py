@@ -83,7 +83,7 @@ def test_a_replaced_adapter_does_not_get_the_pictures_of_the_old_one():
 
     processor = InputProcessor.__new__(InputProcessor)
     processor.lora_config = SimpleNamespace(enable_tower_connector_lora=True)
-    EngineAdapters(mock.Mock(input_processor=processor), mock.Mock(_state={}))
+    EngineAdapters(mock.Mock(input_processor=processor), mock.Mock())
     versions = [LoRARequest("a", number, "folder") for number in (1, 1, 2)]
     old, again, new = (processor._get_mm_identifier("picture", each) for each in versions)
     assert old == again != new

@@ -1,88 +1,107 @@
 """Adds adapters to a running engine, and takes them away."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any
 
 from vllm.lora.request import LoRARequest
 
+from vllm_worker.engine.patches import missing_names
+from vllm_worker.engine.patches.replacing import replace
+from vllm_worker.engine.patches.rows import Feature
+from vllm_worker.engine.protocols import AdapterHost, ModelList, SchedulerStats, ServedModels
+
 _POLL_SECONDS = 0.02
+
+Listing = Callable[[], Awaitable[ModelList]]
+StatsUpdate = Callable[[SchedulerStats | None], None]
+MediaKey = Callable[[str, LoRARequest], str]
+PartTypes = Callable[[object, object], set[str]]
 
 
 class EngineAdapters:
-    """An adapter's name is all that it takes to use it, so ours are in no list that callers see."""
+    """Whoever knows an adapter's name can use it, so no list that callers see shows ours."""
 
-    def __init__(self, llm: Any, state: Any) -> None:
-        self._llm, self._models = llm, state.openai_serving_models
+    def __init__(self, llm: AdapterHost, models: ServedModels) -> None:
+        self._llm, self._models = llm, models
         self._ours: set[str] = set()
-        self._hide_from_listing()
-        if llm.vllm_config.lora_config:
-            self._hide_from_metrics()
-            self._keep_versions_apart()
-            for handler in state._state.values():
-                if hasattr(type(handler), "_get_message_types"):
-                    self._apply_only_by_name(handler)
+        if not llm.vllm_config.lora_config:
+            return
+        replace(
+            "private_adapters",
+            {
+                "OpenAIServingModels.show_available_models": self._hiding_from_listing,
+                "OutputProcessor.update_scheduler_stats": self._hiding_from_metrics,
+                "InputProcessor._get_mm_identifier": _keeping_versions_apart,
+                "BaseServing._get_message_types": self._applying_only_by_name,
+            },
+            on={
+                "OpenAIServingModels": models,
+                "OutputProcessor": llm.output_processor,
+                "InputProcessor": llm.input_processor,
+            },
+        )
 
     def is_the_owners(self, name: str) -> bool:
         return name in self._models.lora_requests and name not in self._ours
 
     async def load(self, name: str, path: Path) -> None:
         """Raises ValueError if the engine refuses it. `name` may be the base model's own."""
+        missing_names.require(Feature.ADAPTERS)
         request = LoRARequest(name, self._models.lora_id_counter.inc(1), str(path))
         try:
             await self._llm.add_lora(request)
         except Exception as error:
+            missing_names.read_reports()  # a rank checks its names when it reads its first adapter
+            missing_names.require(Feature.ADAPTERS)
             raise ValueError(str(error)) from None
         self._models.lora_requests[name] = request
         self._ours.add(name)
 
     async def unload(self, name: str) -> None:
         self._ours.discard(name)
-        if request := self._models.lora_requests.pop(name, None):
-            # A request whose caller has hung up may still be on its way out of the engine.
-            states = self._llm.output_processor.request_states
-            while not self._llm.errored and any(s.lora_name == name for s in states.values()):
-                await asyncio.sleep(_POLL_SECONDS)
-            try:
-                await self._llm.remove_lora(request.lora_int_id)
-            except Exception as error:
-                raise ValueError(str(error)) from None
+        request = self._models.lora_requests.pop(name, None)
+        if request is None:
+            return
+        # A request whose caller has hung up may still be on its way out of the engine.
+        states = self._llm.output_processor.request_states
+        while not self._llm.errored and any(s.lora_name == name for s in states.values()):
+            await asyncio.sleep(_POLL_SECONDS)
+        try:
+            await self._llm.remove_lora(request.lora_int_id)
+        except Exception as error:
+            raise ValueError(str(error)) from None
 
-    def _hide_from_listing(self) -> None:
-        listing = self._models.show_available_models
-
-        async def list_without_ours() -> Any:
+    def _hiding_from_listing(self, listing: Listing) -> Listing:
+        async def list_without_ours() -> ModelList:
             found = await listing()
             found.data = [
                 card for card in found.data if not (card.parent and card.id in self._ours)
             ]
             return found
 
-        self._models.show_available_models = list_without_ours
+        return list_without_ours
 
-    def _hide_from_metrics(self) -> None:
-        update = self._llm.output_processor.update_scheduler_stats
-
-        def update_without_ours(stats: Any) -> None:
+    def _hiding_from_metrics(self, update: StatsUpdate) -> StatsUpdate:
+        def update_without_ours(stats: SchedulerStats | None) -> None:
             update(stats)
             if stats is not None:
                 for counts in (stats.running_lora_adapters, stats.waiting_lora_adapters):
                     for name in [name for name in counts if not self.is_the_owners(name)]:
                         del counts[name]
 
-        self._llm.output_processor.update_scheduler_stats = update_without_ours
+        return update_without_ours
 
-    def _keep_versions_apart(self) -> None:
-        """vLLM caches what an adapted tower made of a picture by name, and names get reused."""
-        identify = self._llm.input_processor._get_mm_identifier
-
-        def identify_by_version(media_hash: str, adapter: Any) -> str:
-            key: str = identify(media_hash, adapter)
-            return key if key == media_hash else f"{adapter.lora_int_id}:{key}"
-
-        self._llm.input_processor._get_mm_identifier = identify_by_version
-
-    def _apply_only_by_name(self, handler: Any) -> None:
+    def _applying_only_by_name(self, types_in: PartTypes) -> PartTypes:
         """vLLM applies an adapter called "text" or "image" to every chat with such a part."""
-        types_in = handler._get_message_types
-        handler._get_message_types = lambda request: types_in(request) - self._ours
+        return lambda handler, request: types_in(handler, request) - self._ours
+
+
+def _keeping_versions_apart(identify: MediaKey) -> MediaKey:
+    """vLLM caches a picture's encoding under the adapter's name, and a new version reuses that."""
+
+    def identify_by_version(media_hash: str, adapter: LoRARequest) -> str:
+        key = identify(media_hash, adapter)
+        return key if key == media_hash else f"{adapter.lora_int_id}:{key}"
+
+    return identify_by_version

@@ -31,7 +31,7 @@ _SHAPE_GRAPHS = {
 }
 
 
-def is_eager_on_cpu(flags: Mapping[str, Any]) -> bool:
+def is_eager_on_cpu(flags: Mapping[str, object]) -> bool:
     """Compiling takes minutes on a CPU, and its result cannot be loaded again."""
     return bool(flags.get(FlagName.ENFORCE_EAGER, FlagName.COMPILATION_CONFIG not in flags))
 
@@ -40,14 +40,13 @@ def with_defaults(
     flags: Mapping[str, Any], *, on_cpu: bool, cpu_cache_is_set: bool = False
 ) -> dict[str, Any]:
     defaults: dict[str, Any] = {FlagName.MAX_MODEL_LEN: FIT_CONTEXT}
-    defaults[FlagName.SCHEDULING_POLICY] = "priority"  # by which jobs share the engine
+    defaults[FlagName.SCHEDULING_POLICY] = "priority"  # the fair queue works through priorities
     if on_cpu:
         defaults[FlagName.ENFORCE_EAGER] = is_eager_on_cpu(flags)
         if FlagName.GPU_MEMORY_UTILIZATION not in flags and not cpu_cache_is_set:
             defaults[FlagName.KV_CACHE_MEMORY_BYTES] = _CPU_KV_CACHE_BYTES
-        if (
-            flags.get(FlagName.BLOCK_SIZE, 0) % _CPU_BLOCK_MULTIPLE
-        ):  # as worker-vllm's console sends
+        # worker-vllm's form in RunPod's console fills in a block size of 16.
+        if flags.get(FlagName.BLOCK_SIZE, 0) % _CPU_BLOCK_MULTIPLE:
             logger.warning("BLOCK_SIZE is not used: a CPU needs a multiple of 32")
             flags = {name: value for name, value in flags.items() if name != FlagName.BLOCK_SIZE}
     return {**defaults, **flags}
@@ -60,9 +59,10 @@ def media_cache_for(memory_bytes: int) -> dict[str, float]:
 
 
 def sequences_for(jobs: int, flags: Mapping[str, Any]) -> dict[str, int]:
-    """Room for every job, and spare for those with `n` or several prompts. The rest queue.
+    """One sequence for each job, and some more for jobs with `n` or several prompts.
 
-    vLLM's own 256 or 1,024 cost graphs at every start, and a block of cache each in hybrid models.
+    vLLM's default of 256 or 1,024 sequences means more CUDA graphs to capture at every start. In
+    hybrid models, each sequence also takes a block of the cache.
     """
     # Nodes must agree on the value, and one that only follows the head has no jobs.
     if flags.get(FlagName.NNODES, 1) > 1 or flags.get(FlagName.PERFORMANCE_MODE) == "throughput":
@@ -72,7 +72,7 @@ def sequences_for(jobs: int, flags: Mapping[str, Any]) -> dict[str, int]:
     return {FlagName.MAX_NUM_SEQS: min(8 * math.ceil(wanted / 8) + SPARE_PLACES, most)}
 
 
-def graphs_for(flags: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict[str, list[int]]:
+def graphs_for(flags: Mapping[str, Any], chosen: Mapping[str, object]) -> dict[str, list[int]]:
     """Every size of CUDA graph that decoding uses, and one above for short prompts."""
     if (
         FlagName.MAX_NUM_SEQS not in flags
@@ -87,7 +87,7 @@ def graphs_for(flags: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict[str,
     return {FlagName.CUDAGRAPH_CAPTURE_SIZES: sorted(sizes)}
 
 
-def cpu_dtype(cpu_info: str, model_config: Mapping[str, Any]) -> str:
+def cpu_dtype(cpu_info: str, model_config: Mapping[str, object]) -> str:
     """Without native instructions, 16-bit arithmetic is emulated and slow."""
     native_bfloat16 = {"avx512_bf16", "amx_bf16", "bf16"} & set(cpu_info.split())
     if "quantization_config" in model_config:

@@ -1,4 +1,4 @@
-"""Print, as JSON, what the installed vLLM accepts. `facts.py` runs this and keeps the answer."""
+"""Prints, as JSON, what the installed vLLM accepts. `facts.py` runs this and keeps the answer."""
 
 import argparse
 import contextlib
@@ -9,27 +9,28 @@ import sys
 import typing
 from collections.abc import Callable, Iterator
 from enum import Enum
-from typing import Any
 
+from vllm_worker.engine.patches.replacing import replace
 from vllm_worker.vllm_facts.facts import FORMAT, Flag, Kind
 from vllm_worker.vllm_facts.flag_names import FlagName
 
 _BOUNDS = {"ge": "minimum", "gt": "above", "le": "maximum", "lt": "below"}
-# Its choices are those of the device at hand, and facts are made without one.
+# These flags' choices depend on the device, and the facts may be made on a host without one.
 _DEVICE_DEPENDENT = {FlagName.MM_PROCESSOR_DEVICE}
 
 
-def describe() -> dict[str, Any]:
+def describe() -> dict[str, object]:
     import vllm
     from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
     from vllm import envs
     from vllm.model_executor.models.registry import ModelRegistry
     from vllm.sampling_params import SamplingParams
+    from vllm.transformers_utils import config
     from vllm.transformers_utils.chat_templates.registry import CHAT_TEMPLATES_DIR
-    from vllm.transformers_utils.config import _CONFIG_REGISTRY
 
     from vllm_worker.engine.request_fields import request_fields
 
+    replace("vllm_facts")
     parser = make_parser()  # first, because it loads the plugins that add to the registries
     return {
         "format": FORMAT,
@@ -38,7 +39,7 @@ def describe() -> dict[str, Any]:
         "sampling_params": [n for n in SamplingParams.__struct_fields__ if not n.startswith("_")],
         "request_fields": request_fields(parser.parse_args([])),
         "architectures": sorted(ModelRegistry.get_supported_archs()),
-        "model_types": sorted({*CONFIG_MAPPING_NAMES, *_CONFIG_REGISTRY}),
+        "model_types": sorted({*CONFIG_MAPPING_NAMES, *config._CONFIG_REGISTRY}),
         **_quantization_facts(),
         "variables": sorted(envs.environment_variables),
         "chat_templates": sorted(path.name for path in CHAT_TEMPLATES_DIR.glob("*.jinja")),
@@ -64,7 +65,7 @@ def _quantization_facts() -> dict[str, list[str]]:
     return {"stored_quantizations": sorted(stored), "universal_quantizations": sorted(universal)}
 
 
-def _is_claimed(claims: Callable[..., Any], stored: str, asked: str | None) -> bool:
+def _is_claimed(claims: Callable[..., object], stored: str, asked: str | None) -> bool:
     try:
         return claims({"quant_method": stored}, asked) is not None
     except Exception:  # it needs more of the config than a name
@@ -72,14 +73,9 @@ def _is_claimed(claims: Callable[..., Any], stored: str, asked: str | None) -> b
 
 
 def make_parser() -> argparse.ArgumentParser:
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
+    from vllm_worker.engine.arguments import new_parser
 
-    try:
-        from vllm.entrypoints.common.cli_args import make_arg_parser
-    except ModuleNotFoundError:  # before 0.35
-        from vllm.entrypoints.launchers.cli_args import make_arg_parser
-    parser: argparse.ArgumentParser = make_arg_parser(FlexibleArgumentParser())
-    return parser
+    return new_parser()
 
 
 def _flags(parser: argparse.ArgumentParser) -> Iterator[Flag]:
@@ -97,7 +93,10 @@ def _flags(parser: argparse.ArgumentParser) -> Iterator[Flag]:
 
 
 def _off(parser: argparse.ArgumentParser, action: argparse.Action) -> tuple[str, ...]:
-    """Found by trying: 0.35 pairs `--enable-x` with `--disable-x`, and hides `--no-enable-x`."""
+    """The options that turn a flag off.
+
+    Each is tried, since 0.35 pairs `--enable-x` with `--disable-x`, and hides `--no-enable-x`.
+    """
     negations = []
     for option, owner in parser._option_string_actions.items():
         if owner is action and action.nargs == 0:
@@ -122,13 +121,15 @@ def _registered_names() -> dict[str, list[str]]:
     }
 
 
-def _flag(action: argparse.Action, field: Any, registered: list[str], off: tuple[str, ...]) -> Flag:
+def _flag(
+    action: argparse.Action, field: object, registered: list[str], off: tuple[str, ...]
+) -> Flag:
     options = [option for option in action.option_strings if option not in off]
     options.sort(key=lambda option: not option.startswith("--"))
     choices = [str(choice) for choice in action.choices or () if choice is not None]
     # A list in the metavar means "these, or any other string".
     suggested = registered or (action.metavar if isinstance(action.metavar, list) else [])
-    bounds: dict[str, Any] = {
+    bounds = {
         name: getattr(limit, key)
         for limit in getattr(field, "metadata", ())
         for key, name in _BOUNDS.items()
@@ -155,7 +156,7 @@ def _kind(action: argparse.Action) -> Kind:
     if action.nargs == 0:
         return "bool"
 
-    def converted(text: str) -> Any:
+    def converted(text: str) -> object:
         try:
             return action.type(text) if callable(action.type) else text
         except Exception:
@@ -171,7 +172,7 @@ def _kind(action: argparse.Action) -> Kind:
     return "int" if isinstance(number, int) else "str"
 
 
-def _keys(field: Any) -> tuple[str, ...]:
+def _keys(field: object) -> tuple[str, ...]:
     hint = getattr(field, "annotation", None)
     classes = [member for member in typing.get_args(hint) or [hint] if member is not type(None)]
     if len(classes) != 1 or not dataclasses.is_dataclass(classes[0]):
@@ -181,7 +182,7 @@ def _keys(field: Any) -> tuple[str, ...]:
     return tuple(classes[0].__dataclass_fields__)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if isinstance(value, Enum):
         value = value.value
     if value is argparse.SUPPRESS or not isinstance(value, bool | int | float | str | list):

@@ -26,7 +26,7 @@ class Device:
     gpus: tuple[Gpu, ...] = ()
 
     def __str__(self) -> str:
-        """What compiled code is tied to. torch checks the GPU's model, and nothing the driver."""
+        """What compiled code depends on: the GPU's model, but not the version of its driver."""
         if self.is_cpu:
             return f"cpu {platform.machine()}"
         models = {"{} {}.{}".format(gpu.name, *gpu.capability) for gpu in self.gpus}

@@ -8,11 +8,17 @@ from vllm_worker.engine.adapter_fit.refusal import Refusal
 from vllm_worker.engine.child_faults import Cause
 from vllm_worker.engine.memory import GpuInUse, TooManySequences
 from vllm_worker.engine.packages import QUANTIZATION_PLUGINS, package_missing
-from vllm_worker.engine.patches.weight_guard import UNFILLED
+from vllm_worker.engine.versions import is_tested, unsupported, vllm_version
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.privacy.secrets import mask_secrets
 from vllm_worker.system.wording import shorten
 
+# How hooks/loaders.py begins its refusal. Only the text of that reaches the worker's process.
+UNFILLED = "The weights have no tensor for"
+
+_UNSUPPORTED = re.compile(rf"{Code.VLLM_UNSUPPORTED}: (.*) Fix: (.*)")
+# What our own code raises when a name that it uses is gone, or takes other arguments.
+_MISFIT_TYPES = {"AttributeError", "ImportError", "TypeError"}
 _ONLY_A_POINTER = re.compile(r"See (root cause above|stack trace .{0,20}root cause)", re.IGNORECASE)
 _FITTING_LENGTH = re.compile(
     r"estimated maximum model length is (\d+)|derived max_model_len \(\w+=(\d+)"
@@ -96,21 +102,18 @@ def explain_start_failure(cause: Cause | None) -> WorkerError:
             "The usual cause is the container's memory limit: use a host with more RAM.",
             Blame.HOST,
         )
-    # The verdict goes by `said`: a variable's value that is masked may be one of its words.
+    # Patterns are matched against the unmasked text: a masked value may be one of their words.
     whole = " ".join(str(cause).split())
     said, text = shorten(whole, 2000), shorten(mask_secrets(whole), 2000)
-    if refusal := Refusal.within(text):
-        message = text[text.index("The adapter ") : text.rindex(" Fix: ")]
-        return WorkerError(Code.ADAPTER_UNUSABLE, message, refusal.fix, Blame.DEPLOYMENT)
-    if fits := _FITTING_LENGTH.search(said):
-        return WorkerError(
-            Code.MAX_MODEL_LEN_TOO_LARGE,
-            f"MAX_MODEL_LEN is more than this model and memory allow. {text}",
-            f"Set MAX_MODEL_LEN={fits[1] or fits[2]} or less, or unset it for the most that fits.",
-            Blame.DEPLOYMENT,
-        )
     message = f"vLLM could not start. {text}"
-    if known := _explain_memory(said, message) or _explain_package(said, message):
+    known = (
+        _explain_misfit(cause, text)
+        or _explain_adapter(text)
+        or _explain_length(said, text)
+        or _explain_memory(said, message)
+        or _explain_package(said, message)
+    )
+    if known:
         return known
     for pattern, code, hint, blame in _KNOWN:
         if re.search(pattern, said, re.IGNORECASE):
@@ -124,8 +127,40 @@ def explain_start_failure(cause: Cause | None) -> WorkerError:
     return WorkerError(Code.ENGINE_START_FAILED, message, hint, Blame.DEPLOYMENT)
 
 
+def _explain_misfit(cause: Cause, text: str) -> WorkerError | None:
+    """No setting is to blame if the worker does not fit the installed vLLM."""
+    refusal = _UNSUPPORTED.search(text)
+    if refusal:
+        return WorkerError(Code.VLLM_UNSUPPORTED, refusal[1], refusal[2], Blame.DEPLOYMENT)
+    is_misfit = cause.is_from_our_code and _MISFIT_TYPES.intersection(cause.types)
+    if is_misfit and not is_tested(vllm_version()):
+        return unsupported(vllm_version(), text)
+    return None
+
+
+def _explain_adapter(text: str) -> WorkerError | None:
+    refusal = Refusal.within(text)
+    if not refusal:
+        return None
+    message = text[text.index("The adapter ") : text.rindex(" Fix: ")]
+    return WorkerError(Code.ADAPTER_UNUSABLE, message, refusal.fix, Blame.DEPLOYMENT)
+
+
+def _explain_length(said: str, text: str) -> WorkerError | None:
+    fits = _FITTING_LENGTH.search(said)
+    if not fits:
+        return None
+    return WorkerError(
+        Code.MAX_MODEL_LEN_TOO_LARGE,
+        f"MAX_MODEL_LEN is more than this model and memory allow. {text}",
+        f"Set MAX_MODEL_LEN={fits[1] or fits[2]} or less, or unset it for the most that fits.",
+        Blame.DEPLOYMENT,
+    )
+
+
 def _explain_memory(said: str, message: str) -> WorkerError | None:
-    if blocks := _RECURRENT_BLOCKS.search(said):
+    blocks = _RECURRENT_BLOCKS.search(said)
+    if blocks:
         hint = f"Set MAX_NUM_SEQS={blocks[1]} or less, or unset it for a value that fits."
         error = TooManySequences(Code.OUT_OF_MEMORY, message, hint, Blame.HOST)
         error.most = int(blocks[1])
@@ -137,12 +172,15 @@ def _explain_memory(said: str, message: str) -> WorkerError | None:
 
 
 def _explain_package(said: str, message: str) -> WorkerError | None:
-    if (method := _UNKNOWN_METHOD.search(said)) and method[1] in QUANTIZATION_PLUGINS:
+    method = _UNKNOWN_METHOD.search(said)
+    if method and method[1] in QUANTIZATION_PLUGINS:
         return package_missing(message, QUANTIZATION_PLUGINS[method[1]])
-    if "ImportError: " in said and (named := _TO_INSTALL.search(said)):
+    named = _TO_INSTALL.search(said)
+    if named and "ImportError: " in said:
         return package_missing(message, named[1])
-    if module := _UNKNOWN_MODULE.search(said):
-        # Only its module is known, and a package of that name may be a stranger's.
+    module = _UNKNOWN_MODULE.search(said)
+    if module:
+        # We know only the module's name, and a package of that name may be a stranger's.
         hint = f"Install the package that provides {module[1]} where the worker runs."
         return WorkerError(Code.PACKAGE_MISSING, message, hint, Blame.DEPLOYMENT)
     return None

@@ -7,29 +7,28 @@ a layer, or all of its experts, and some models report none.
 import contextlib
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear, QKVParallelLinear
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 
-# Loaders copy. A model's own code zeroes the padding and the biases that no checkpoint has.
-_WRITERS = ("copy_", "zero_")
+from vllm_worker.engine.patches.replacing import replace
+
 _NEVER_OPTIONAL = re.compile(r"weight_scale|weight$|weight_packed$|^(w\d+_)?scales$|^bias$")
 _NUMBER = re.compile(r"\d+")
 
-Writes = set[tuple[int, int]]  # where each starts in its storage, and how many numbers it has
+Writes = set[tuple[int, int]]  # the offset of each write in its storage, and its number of elements
 
 
 @dataclass
 class _Slot:
-    """A parameter as it was built. It holds no tensor, as loading may swap that for a smaller."""
+    """A parameter as it was built. It keeps no tensor alive, since loading may replace that."""
 
     name: str
-    layer: Any
+    layer: torch.nn.Module
     shape: torch.Size
     storage: StorageWeakRef
     is_main: bool  # the largest of its layer
@@ -39,14 +38,16 @@ class _Slot:
         return self.name.rpartition(".")[2]
 
     @property
-    def kind(self) -> tuple[Any, ...]:
+    def kind(self) -> tuple[object, ...]:
         """The same for its counterpart in every other layer."""
         method = type(getattr(self.layer, "quant_method", None))
         parts = tuple(getattr(self.layer, "output_sizes", None) or ())
         return _NUMBER.sub("N", self.name), self.shape, parts, method
 
 
-class Filling:
+class WriteLog:
+    """The writes to tensors while one model is built and loaded."""
+
     def __init__(self) -> None:
         self._writes: dict[StorageWeakRef, Writes] = defaultdict(set)
         self._watch = contextlib.ExitStack()
@@ -55,13 +56,13 @@ class Filling:
 
     def watching_writes(self) -> contextlib.ExitStack:
         """A dispatch mode would see every view too, and add seconds for a model of many experts."""
-        for name in _WRITERS:
-            setattr(torch.Tensor, name, self._noting(getattr(torch.Tensor, name)))
-            self._watch.callback(delattr, torch.Tensor, name)
+        # Loaders copy. A model's own code zeroes the padding and the biases that no checkpoint has.
+        makers = {"Tensor.copy_": self._noting, "Tensor.zero_": self._noting}
+        self._watch.enter_context(replace("watched_writes", makers))
         return self._watch
 
-    def _noting(self, write: Callable[..., Any]) -> Callable[..., Any]:
-        def note_and_write(target: Any, *args: Any, **kwargs: Any) -> Any:
+    def _noting(self, write: Callable[..., object]) -> Callable[..., object]:
+        def note_and_write(target: torch.Tensor, *args: object, **kwargs: object) -> object:
             if _is_plain(target):
                 self._writes[_storage_of(target)].add((target.storage_offset(), target.numel()))
             return write(target, *args, **kwargs)
@@ -69,26 +70,31 @@ class Filling:
         return note_and_write
 
     @contextlib.contextmanager
-    def loading(self, model: Any) -> Iterator[None]:
+    def loading(self, model: torch.nn.Module) -> Iterator[None]:
         if not all(map(_is_plain, model.parameters())):
-            self._watch.close()  # such a class knows torch's methods by their identity
+            self._watch.close()  # a tensor subclass recognises torch's methods by their identity
         self._slots = list(_slots_of(model))
-        load = getattr(model, "load_weights", None)
-
-        def load_and_note(*args: Any, **kwargs: Any) -> Any:
-            names = load(*args, **kwargs) if load else None
-            self._reports.append(None if names is None else set(names))
-            return None if names is None else set(self._reports[-1] or ())
-
-        vars(model)["load_weights"] = load_and_note
-        try:
+        with self._watch:
+            if hasattr(model, "load_weights"):
+                makers = {"LlamaForCausalLM.load_weights": self._noting_names}
+                live = {"LlamaForCausalLM": model}  # every model's class has this method
+                self._watch.enter_context(replace("reported_weights", makers, on=live))
             yield
-        finally:
-            del vars(model)["load_weights"]
-            self._watch.close()
 
-    def gaps(self, model: Any) -> list[str]:
-        """Empty too if the loader went past the model's own code, as the dummy one does."""
+    def _noting_names(self, load: Callable[..., Iterable[str] | None]) -> Callable[..., object]:
+        def load_and_note(*args: object, **kwargs: object) -> set[str] | None:
+            names = load(*args, **kwargs)
+            report = None if names is None else set(names)
+            self._reports.append(report)
+            return None if report is None else set(report)
+
+        return load_and_note
+
+    def gaps(self, model: torch.nn.Module) -> list[str]:
+        """The parameters, or parts of them, that nothing filled.
+
+        The list is also empty if the loader never called the model's code, as the dummy loader.
+        """
         if not self._reports:
             return []
         current = dict(model.named_parameters(remove_duplicate=False))
@@ -103,7 +109,7 @@ class Filling:
             return slot.storage in self._writes or id(now) in named_ids or is_swapped or is_unknown
 
         filled = [slot for slot in self._slots if is_filled(slot)]
-        most_written: Counter[Any] = Counter()
+        most_written: Counter[object] = Counter()
         for slot in filled:
             most_written[slot.kind] = max(most_written[slot.kind], self._written(slot))
         missing = [
@@ -117,8 +123,11 @@ class Filling:
     def _written(self, slot: _Slot) -> int:
         return min(sum(size for _, size in self._writes.get(slot.storage, ())), slot.shape.numel())
 
-    def _missing_part(self, model: Any, slot: _Slot, in_other_layers: int) -> str | None:
-        if not (written := self._written(slot)) or not hasattr(slot.layer, "quant_method"):
+    def _missing_part(
+        self, model: torch.nn.Module, slot: _Slot, in_other_layers: int
+    ) -> str | None:
+        written = self._written(slot)
+        if not written or not hasattr(slot.layer, "quant_method"):
             return None
         if len(slot.shape) == 3:
             return self._missing_expert(slot)
@@ -142,25 +151,26 @@ class Filling:
         return None
 
 
-def _is_plain(tensor: Any) -> bool:
+def _is_plain(tensor: torch.Tensor) -> bool:
     is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if is_wrapper or torch.nn.parameter.is_lazy(tensor):
         return False
     return tensor.layout is torch.strided
 
 
-def _storage_of(tensor: Any) -> StorageWeakRef:
+def _storage_of(tensor: torch.Tensor) -> StorageWeakRef:
     return StorageWeakRef(tensor.untyped_storage())
 
 
-def _slots_of(model: Any) -> Iterator[_Slot]:
+def _slots_of(model: torch.nn.Module) -> Iterator[_Slot]:
     for path, layer in model.named_modules():
         if isinstance(getattr(layer, "quant_method", None), BaseKVCacheMethod):
             continue  # its scales have defaults
         own = {n: p for n, p in layer.named_parameters(path, recurse=False) if _is_plain(p)}
         largest = max((parameter.numel() for parameter in own.values()), default=0)
         for name, parameter in own.items():
-            if size := parameter.numel():
+            size = parameter.numel()
+            if size:
                 yield _Slot(name, layer, parameter.shape, _storage_of(parameter), size == largest)
 
 
@@ -182,7 +192,7 @@ def _has_no_padding(slot: _Slot) -> bool:
     return type(slot.layer) is QKVParallelLinear
 
 
-def _borrows_keys(model: Any, slot: _Slot) -> bool:
+def _borrows_keys(model: torch.nn.Module, slot: _Slot) -> bool:
     """A layer that reads another's KV cache needs no key or value of its own."""
     attention = model.get_submodule(".".join(slot.name.split(".")[:-2]))
     return any(getattr(part, "kv_sharing_target_layer_name", None) for part in attention.children())

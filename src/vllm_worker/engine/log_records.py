@@ -1,26 +1,64 @@
 """Keeps secrets out of what vLLM and its libraries log, and jobs' text once there are jobs.
 
-They quote a bad regex, a tool call that they cannot parse, and whole requests when the engine
-dies. A record keeps its wording, its numbers and its frames.
+Those libraries would quote a bad regex, a tool call that they cannot parse, and whole requests when
+the engine dies. A log record keeps its fixed wording, its numbers and its stack frames.
 """
 
 import contextlib
+import functools
 import logging
 import numbers
 import sys
-import warnings
 from collections.abc import Callable, Mapping
 from types import FrameType
-from typing import Any
 
+from vllm_worker.engine import child_faults
 from vllm_worker.engine.call import current_call
+from vllm_worker.engine.patches.replacing import replace
 from vllm_worker.privacy.secrets import mask_secrets
-from vllm_worker.privacy.tracebacks import WITHHELD, safe_text, safe_traceback, words_from
+from vllm_worker.privacy.tracebacks import (
+    WITHHELD,
+    may_log_jobs,
+    safe_text,
+    safe_traceback,
+    words_from,
+)
 
 # These also log outside a request's own task. The loggers of the owner's handler are left alone.
 _LIBRARIES = ("vllm", "transformers", "asyncio", "uvicorn")
 # Throughput figures, in a line that is put together from pieces.
 _FIGURES = ("vllm.v1.metrics.", "vllm.v1.spec_decode.metrics")
+
+
+@functools.cache
+def install() -> None:
+    """A record factory is used, because vLLM's children set up their log handlers afresh."""
+    make_record = logging.getLogRecordFactory()
+
+    def factory(*args: object, **options: object) -> logging.LogRecord:
+        record = make_record(*args, **options)
+        if child_faults.is_collecting():
+            _report_and_clean(record)
+        return record
+
+    logging.setLogRecordFactory(factory)
+    withhold_in_warnings(_works_on_a_job)
+
+
+def _report_and_clean(record: logging.LogRecord) -> None:
+    error = sys.exception()
+    is_child, is_serving = child_faults.is_child(), child_faults.is_serving()
+    if is_child and error is not None and record.exc_info and record.levelno >= logging.ERROR:
+        # Every running job is told why the engine died, and one of them may be quoted in that.
+        child_faults.report(child_faults.Cause.of(error, may_quote_jobs=is_serving))
+    if is_serving and not may_log_jobs():
+        withhold_jobs_text(record, in_engine=is_child)
+    mask_record(record)
+
+
+def _works_on_a_job() -> bool:
+    is_in_vllm = current_call.get() is not None or child_faults.is_child()
+    return is_in_vllm and child_faults.is_serving() and not may_log_jobs()
 
 
 def withhold_jobs_text(record: logging.LogRecord, *, in_engine: bool) -> None:
@@ -30,7 +68,8 @@ def withhold_jobs_text(record: logging.LogRecord, *, in_engine: bool) -> None:
         return
     if not is_ours and not (record.name or "").startswith(_FIGURES):
         record.msg, record.args = _safe_message(record), ()
-    if record.exc_info and (error := record.exc_info[1]):
+    error = record.exc_info[1] if record.exc_info else None
+    if error:
         record.msg, record.args = f"{record.getMessage()}\n{safe_traceback(error)}", ()
         record.exc_info = None
 
@@ -41,7 +80,8 @@ def mask_record(record: logging.LogRecord) -> None:
         return
     with contextlib.suppress(TypeError, ValueError):  # logging reports a bad template itself
         text = record.getMessage()
-        if (masked := mask_secrets(text)) != text:
+        masked = mask_secrets(text)
+        if masked != text:
             record.msg, record.args = masked, ()
     if record.exc_info:
         record.exc_text = mask_secrets(logging.Formatter().formatException(record.exc_info))
@@ -49,12 +89,14 @@ def mask_record(record: logging.LogRecord) -> None:
 
 def withhold_in_warnings(may_quote_a_job: Callable[[], bool]) -> None:
     """Pydantic, for one, warns of a value by quoting it. The category and the place are kept."""
-    format_warning = warnings.formatwarning
 
-    def safely(message: Warning | str, *args: Any, **options: Any) -> str:
-        return format_warning(WITHHELD if may_quote_a_job() else message, *args, **options)
+    def withholding(format_warning: Callable[..., str]) -> Callable[..., str]:
+        def format_safely(message: Warning | str, *args: object, **options: object) -> str:
+            return format_warning(WITHHELD if may_quote_a_job() else message, *args, **options)
 
-    warnings.formatwarning = safely
+        return format_safely
+
+    replace("warning_text", {"formatwarning": withholding})
 
 
 def _safe_message(record: logging.LogRecord) -> str:

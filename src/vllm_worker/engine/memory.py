@@ -1,4 +1,4 @@
-"""What a start gives up when the GPU's memory runs out."""
+"""Which flags to change for the next attempt, after a start has run out of GPU memory."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -23,7 +23,7 @@ class TooManySequences(WorkerError):
 
 
 def next_savings(
-    error: WorkerError, tried: Mapping[str, Any], chosen: Mapping[str, Any]
+    error: WorkerError, tried: Mapping[str, Any], chosen: Mapping[str, object]
 ) -> dict[str, Any]:
     """What to change in the flags that were `tried`. Those that the owner has `chosen` stand."""
     if error.code != Code.OUT_OF_MEMORY or isinstance(error, GpuInUse):

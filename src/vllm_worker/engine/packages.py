@@ -1,8 +1,7 @@
-"""What some models need, and vLLM's wheel does not bring: packages and ways to quantise."""
+"""Checks that the packages and the quantisation method that a model needs are installed."""
 
 import sys
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
@@ -33,10 +32,10 @@ def check_quantization_plugins(methods: Iterable[object], facts: Facts) -> None:
             raise package_missing(problem, package)
 
 
-def check_quantization(stored: Mapping[str, Any], asked: str | None, facts: Facts) -> None:
+def check_quantization(stored: Mapping[str, object], asked: str | None, facts: Facts) -> None:
     """`stored` is a model's quantization_config, and `asked` the owner's QUANTIZATION."""
     choices = facts.flags[FlagName.QUANTIZATION].choices
-    if asked and asked not in choices and not _may_be_added():
+    if asked and asked not in choices and not _may_be_added(choices):
         problem = f"QUANTIZATION is {asked}, which vLLM {facts.vllm_version} does not have."
         hint = f"Unset it to go by the model's config, or set one of: {', '.join(choices)}."
         raise WorkerError(Code.INVALID_SETTINGS, problem, hint, Blame.DEPLOYMENT)
@@ -45,22 +44,19 @@ def check_quantization(stored: Mapping[str, Any], asked: str | None, facts: Fact
     if not method or method.replace("_", "-") in known or asked in facts.universal_quantizations:
         return
     # vLLM goes by these keys of NVIDIA's ModelOpt, and not by the name.
-    if stored.keys() & {"quant_algo", "producer", "quantization"} or _may_be_added():
+    if stored.keys() & {"quant_algo", "producer", "quantization"} or _may_be_added(choices):
         return
     problem = f"The model is quantised with {method}, which vLLM {facts.vllm_version} cannot read."
     hint = "Use the original model, or a copy of it in a format such as AWQ, GPTQ or FP8."
     raise WorkerError(Code.UNSUPPORTED_ARCHITECTURE, problem, hint, Blame.DEPLOYMENT)
 
 
-def _may_be_added() -> bool:
-    """By the handler's file, or by a plugin whose arrival does not renew the facts."""
+def _may_be_added(known: Iterable[str]) -> bool:
+    """Whether the owner's handler or a plugin may add a method that the stored facts lack."""
     from importlib.metadata import entry_points  # slow, so only on the way to a refusal
 
     registry = sys.modules.get("vllm.model_executor.layers.quantization")
-    if (
-        getattr(registry, "_CUSTOMIZED_METHOD_TO_QUANT_CONFIG", {}).keys()
-        - QUANTIZATION_PLUGINS.keys()
-    ):
+    if set(getattr(registry, "QUANTIZATION_METHODS", ())) - {*known, *QUANTIZATION_PLUGINS}:
         return True
     plugins = entry_points(group="vllm.general_plugins")
     return any(plugin.dist and not plugin.dist.name.startswith("vllm") for plugin in plugins)

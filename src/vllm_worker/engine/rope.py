@@ -1,6 +1,7 @@
-"""Lays rope settings over the model's own, so that a new scaling changes the scaling alone.
+"""Merges the owner's rope (rotary embedding) settings into those of the model.
 
-transformers keeps the theta in one dict with the scaling, so whatever replaces one loses the other.
+transformers keeps the base frequency (theta) and the scaling in one dict. An override that replaced
+that dict to change the scaling would lose the theta.
 """
 
 import copy
@@ -30,7 +31,8 @@ def split_overrides(overrides: Mapping[str, Any]) -> tuple[list[Rope], dict[str,
     rest = dict(overrides)
     changes: list[Rope] = []
     for key in SCALARS:
-        if (value := rest.pop(key, None)) is not None:
+        value = rest.pop(key, None)
+        if value is not None:
             changes.append({key: value})
     for key in _DICTS:
         if key in rest:

@@ -3,7 +3,6 @@
 import os
 import tempfile
 from collections.abc import Mapping
-from typing import Any
 
 import psutil
 
@@ -22,11 +21,11 @@ _LONGEST_SOCKET_FOLDER = 70
 PICTURE_LIMIT = {"VLLM_MAX_IMAGE_PIXELS": "70000000"}
 
 
-def uses_one_device(flags: Mapping[str, Any]) -> bool:
+def uses_one_device(flags: Mapping[str, object]) -> bool:
     return all(flags.get(name, 1) == 1 for name in _PARALLEL_SIZES)
 
 
-def engine_variables(flags: Mapping[str, Any], *, on_cpu: bool) -> dict[str, str]:
+def engine_variables(flags: Mapping[str, object], *, on_cpu: bool) -> dict[str, str]:
     """Defaults, for the variables that the owner left unset."""
     variables = {"VLLM_NO_USAGE_STATS": "1"}
     if len(os.fsencode(tempfile.gettempdir())) > _LONGEST_SOCKET_FOLDER:

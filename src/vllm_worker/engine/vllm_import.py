@@ -17,7 +17,8 @@ _failures: list[WorkerError] = []
 
 
 def import_vllm(version: str) -> None:
-    # What a failed import registered stays, so a second one would fail on that and hide the cause.
+    # A failed import leaves operators registered with torch. A second one would fail on those, and
+    # hide the real cause.
     if _failures:
         raise _failures[0]
     try:
@@ -30,14 +31,15 @@ def import_vllm(version: str) -> None:
 def _import(version: str) -> None:
     use_index(BAKED)
     tokenizer_label.install()
-    if is_tested(version):
-        quick_start.install()
+    quick_start.install()
     try:
         with quick_start.importing_without_collections():
             from vllm_worker.engine.front.request_limits import raise_request_limits
 
             raise_request_limits()
             importlib.import_module("vllm_worker.engine.async_engine")
+    except WorkerError:
+        raise
     except Exception as error:
         missing_names.check_start()
         logger.error("vLLM could not be imported", exc_info=error)

@@ -5,17 +5,20 @@ experts, one pair for all gate and up projections and one for all down projectio
 layout for each model, and only with every projection present.
 """
 
-from typing import Any
-
 import torch
-from vllm.lora.layers import FusedMoE3DWithLoRA
+from vllm.lora.layers import FusedMoE3DWithLoRA, FusedMoEWithLoRA
+from vllm.lora.lora_model import LoRAModel
 from vllm.lora.lora_weights import LoRALayerWeights
+from vllm.lora.peft_helper import PEFTHelper
 
 from vllm_worker.engine.adapter_fit.refusal import MERGE, OWN_BASE, Refusal
+from vllm_worker.engine.protocols import ModelAdapters
+
+Pairs = dict[str, LoRALayerWeights]  # the tensors A and B, by the name of their module
 
 
 class Experts:
-    def __init__(self, name: str, module: Any, parts: list[str]) -> None:
+    def __init__(self, name: str, module: FusedMoEWithLoRA, parts: list[str]) -> None:
         self.name, self._module, config = name, module, module.moe_config
         self._count = module.global_num_experts
         hidden, inner = config.hidden_dim_unpadded, config.intermediate_size
@@ -31,7 +34,7 @@ class Experts:
         }
         self.fused_names = [] if module.enable_moe_shared_loras else list(self._fused_sizes)
 
-    def lay_out(self, lora: Any, manager: Any, options: Any) -> None:
+    def lay_out(self, lora: LoRAModel, manager: ModelAdapters, options: PEFTHelper) -> None:
         """Brings what `lora` has for these experts into the layout that vLLM takes."""
         fused = {name: lora.loras.pop(name) for name in self.fused_names if name in lora.loras}
         has_parts = any(part in lora.loras for part in self.part_sizes)
@@ -51,7 +54,7 @@ class Experts:
                 lora.loras[name].optimize()
             manager._convert_3d_to_2d_moe_lora(lora, self._module, self.name)
 
-    def _fill_in_parts(self, loras: dict[str, Any]) -> None:
+    def _fill_in_parts(self, loras: Pairs) -> None:
         anyone = next(loras[part] for part in self.part_sizes if part in loras)
         for parts in self._projections:
             like = next((loras[part] for part in parts if part in loras), anyone)
@@ -59,7 +62,7 @@ class Experts:
                 if part not in loras:
                     loras[part] = _zeros(part, self.part_sizes[part], like.rank, like)
 
-    def _as_read_by_vllm(self, fused: dict[str, Any], options: Any) -> dict[str, Any]:
+    def _as_read_by_vllm(self, fused: Pairs, options: PEFTHelper) -> Pairs:
         readings = [fused]
         if set(fused) == {self._down}:  # either parameter has this name when it is alone
             saved = fused[self._down]
@@ -82,7 +85,7 @@ class Experts:
             OWN_BASE,
         )
 
-    def _fits(self, reading: dict[str, Any], *, transposed: bool) -> bool:
+    def _fits(self, reading: Pairs, *, transposed: bool) -> bool:
         for name, pair in reading.items():
             inputs, outputs = self._fused_sizes[name][:: -1 if transposed else 1]
             rows = pair.rank * self._count
@@ -90,7 +93,7 @@ class Experts:
                 return False
         return True
 
-    def _transposed(self, pair: Any) -> Any:
+    def _transposed(self, pair: LoRALayerWeights) -> LoRALayerWeights:
         """A's rows go by expert and then by rank, and B's columns by rank and then by expert."""
         a = pair.lora_a.unflatten(0, (self._count, -1))
         b = pair.lora_b.unflatten(1, (-1, self._count))
@@ -99,7 +102,7 @@ class Experts:
         return pair
 
 
-def _zeros(name: str, size: tuple[int, int], rows: int, like: Any) -> Any:
+def _zeros(name: str, size: tuple[int, int], rows: int, like: LoRALayerWeights) -> LoRALayerWeights:
     inputs, outputs = size
     a = torch.zeros(rows, inputs, dtype=like.lora_a.dtype)
     b = torch.zeros(outputs, rows, dtype=like.lora_a.dtype)

@@ -4,28 +4,30 @@ vLLM drops a tensor whose name it does not know, and copies one that is too smal
 """
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from vllm.lora.lora_model import LoRAModel
+from vllm.lora.lora_weights import LoRALayerWeights
+from vllm.lora.peft_helper import PEFTHelper
 from vllm.lora.utils import is_base_embedding_weights
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from vllm_worker.engine.adapter_fit.refusal import MERGE, OWN_BASE, SAVE_AGAIN, Refusal
 from vllm_worker.engine.adapter_fit.slots import Slot, Slots
+from vllm_worker.engine.protocols import ModelAdapters
 
 _PLAIN_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 _ROWS_AT_ONCE = 1024
 
 
 class _AnyName(set[str]):
-    """vLLM's own check sees only a name's last part, and comes before any repair."""
+    """Turns off vLLM's check of module names, which sees only the last part of each name."""
 
     def __contains__(self, name: object) -> bool:
         return True
 
 
-def checking_loader(manager: Any) -> type:
+def checking_loader(manager: ModelAdapters) -> type:
     """A class in the place of vLLM's LoRAModel, for the model that `manager` adapts."""
     slots = Slots(manager)
 
@@ -34,13 +36,19 @@ def checking_loader(manager: Any) -> type:
         strays: dict[str, Refusal]  # another stage of a pipeline may have a place for these
 
         @classmethod
-        def from_local_checkpoint(cls, path: str, names: set[str], *args: Any, **kw: Any) -> Any:
+        def from_local_checkpoint(
+            cls, path: str, names: set[str], *args: object, **kw: object
+        ) -> LoRAModel:
             return super().from_local_checkpoint(path, _AnyName(names), *args, **kw)
 
         @classmethod
         def from_lora_tensors(
-            cls, lora_model_id: int, tensors: Mapping[str, Any], peft_helper: Any, **kw: Any
-        ) -> Any:
+            cls,
+            lora_model_id: int,
+            tensors: Mapping[str, torch.Tensor],
+            peft_helper: PEFTHelper,
+            **kw: object,
+        ) -> LoRAModel:
             for name in filter(is_base_embedding_weights, tensors):
                 _check_saved_embedding(name, tensors[name], manager.model)
             lora = super().from_lora_tensors(lora_model_id, tensors, peft_helper, **kw)
@@ -52,7 +60,7 @@ def checking_loader(manager: Any) -> type:
     return CheckedLoRAModel
 
 
-def _place(lora: Any, slots: Slots, manager: Any) -> None:
+def _place(lora: LoRAModel, slots: Slots, manager: ModelAdapters) -> None:
     if not lora.loras:
         raise Refusal("it holds no LoRA tensors for this model.", SAVE_AGAIN)
     for name, whole in lora.modules_to_save.items():
@@ -80,12 +88,12 @@ def _place(lora: Any, slots: Slots, manager: Any) -> None:
         lora.loras[home or name] = pair
 
 
-def _peak(tensor: Any) -> float:
-    """NaN if any number is."""
+def _peak(tensor: torch.Tensor) -> float:
+    """The largest absolute value, or NaN if the tensor holds one."""
     return float(tensor.abs().max()) if tensor.numel() else 0.0
 
 
-def _check_finite(name: str, peak: float, dtype: Any) -> None:
+def _check_finite(name: str, peak: float, dtype: torch.dtype) -> None:
     if peak <= torch.finfo(dtype).max:
         return
     fix = "Use a checkpoint from before the training diverged."
@@ -95,7 +103,7 @@ def _check_finite(name: str, peak: float, dtype: Any) -> None:
     raise Refusal(f"its tensors for {name} hold NaN, or numbers too large for {kind}.", fix)
 
 
-def _check_shape(name: str, pair: Any, slot: Slot) -> None:
+def _check_shape(name: str, pair: LoRALayerWeights, slot: Slot) -> None:
     a, b = list(pair.lora_a.shape), list(pair.lora_b.shape)
     # Factors that the experts share come stacked, with one more dimension in front.
     if len(a) < 2 or len(b) < 2 or a[-2] != pair.rank or b[-1] != pair.rank:
@@ -110,7 +118,7 @@ def _check_shape(name: str, pair: Any, slot: Slot) -> None:
         )
 
 
-def _why_no_place(name: str, slots: Slots, manager: Any) -> Refusal:
+def _why_no_place(name: str, slots: Slots, manager: ModelAdapters) -> Refusal:
     problem = f"it changes {name}, which this engine does not adapt."
     parts = manager.mm_mapping if manager.supports_mm else None
     if parts and name.startswith((*parts.tower_model, *parts.connector)):
@@ -128,7 +136,7 @@ def _why_no_place(name: str, slots: Slots, manager: Any) -> Refusal:
     return Refusal(problem, f"{OWN_BASE} If this is that model, merge the adapter into it.")
 
 
-def _check_saved_embedding(name: str, saved: Any, model: Any) -> None:
+def _check_saved_embedding(name: str, saved: torch.Tensor, model: torch.nn.Module) -> None:
     """PEFT saves the whole embedding or head beside its LoRA, and loads it. vLLM drops it."""
     kind = name.split(".")[-3]
     layers = [
@@ -142,7 +150,7 @@ def _check_saved_embedding(name: str, saved: Any, model: Any) -> None:
         raise Refusal(problem, MERGE)
 
 
-def _holds(layer: Any, saved: Any) -> bool:
+def _holds(layer: VocabParallelEmbedding, saved: torch.Tensor) -> bool:
     if saved.shape != (layer.org_vocab_size, layer.embedding_dim):
         return False
     weight = getattr(layer, "weight", None)

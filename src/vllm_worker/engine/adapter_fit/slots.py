@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
+import torch
 from vllm.lora.layers import (
     FusedMoEWithLoRA,
     LogitsProcessorWithLoRA,
@@ -15,8 +15,9 @@ from vllm.model_executor.layers.linear import QKVParallelLinear
 from vllm.model_executor.models.utils import StageMissingLayer
 
 from vllm_worker.engine.adapter_fit.experts import Experts
+from vllm_worker.engine.protocols import ModelAdapters
 
-# What a name gains or loses with the class that was trained, and with a trainer's wrappers.
+# Parts of a module's name that differ with the class that was trained and the trainer's wrappers.
 _WRAPPERS = {
     "base_model",
     "model",
@@ -41,15 +42,16 @@ def _bare(name: str) -> str:
 
 
 class Slots:
-    """By the names that adapters use: q_proj, k_proj and v_proj where vLLM has qkv_proj."""
+    """A model's slots, by the names that adapters use: q_proj, k_proj and v_proj, not qkv_proj."""
 
-    def __init__(self, manager: Any) -> None:
+    def __init__(self, manager: ModelAdapters) -> None:
         self.sizes: dict[str, Slot] = {}
         self.experts: list[Experts] = []
         for name, module in _adapted_modules(manager):
             parts = manager.packed_modules.get(name, [])
             if isinstance(module, FusedMoEWithLoRA):
-                self.experts.append(experts := Experts(name, module, parts))
+                experts = Experts(name, module, parts)
+                self.experts.append(experts)
                 self.sizes |= {part: Slot(*size) for part, size in experts.part_sizes.items()}
             else:
                 self.sizes |= dict(_slots_of(module, parts or [name]))
@@ -73,11 +75,11 @@ class Slots:
         return readings[0] if len(readings) == 1 else None
 
     def never_runs(self, name: str) -> bool:
-        """As a vision tower where images are turned off, or the head of an embedding model."""
+        """True of a vision tower where images are turned off, or an embedding model's head."""
         return f"{_bare(name)}.".startswith(self._left_out)
 
 
-def _adapted_modules(manager: Any) -> Iterator[tuple[str, Any]]:
+def _adapted_modules(manager: ModelAdapters) -> Iterator[tuple[str, torch.nn.Module]]:
     """Latent attention decodes with a copy of kv_b_proj, which only newer releases adapt."""
     copied = {each.kv_b_proj for each in manager.model.modules() if isinstance(each, MLAAttention)}
     for name, module in manager.modules.items():
@@ -86,7 +88,7 @@ def _adapted_modules(manager: Any) -> Iterator[tuple[str, Any]]:
             yield name, module
 
 
-def _slots_of(module: Any, names: list[str]) -> Iterator[tuple[str, Slot]]:
+def _slots_of(module: torch.nn.Module, names: list[str]) -> Iterator[tuple[str, Slot]]:
     layer = module.base_layer
     if isinstance(module, VocabParallelEmbeddingWithLoRA):
         inputs, outputs = layer.org_vocab_size, [layer.embedding_dim]

@@ -1,51 +1,76 @@
-"""Gives each row of a batch its own job's adapter, in the two places where vLLM does not."""
+"""Gives each row of a batch its own job's adapter, in the two places where vLLM does not.
+
+One is the CPU's adapter operations. The other is the scoring of a prompt (prompt logprobs).
+"""
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
-from vllm_worker.engine.patches.import_hooks import patch_module
+from vllm_worker.engine.patches.replacing import replace
+from vllm_worker.engine.protocols import FirstRunner, ModelAdapters
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from vllm.lora.layers import LoRAMapping
+
+ComputeLogits = Callable[["Tensor"], "Tensor"]
 
 _NO_ADAPTER = -1
+# For each model, which adapter each token of the current step has.
+text_mappings: "WeakKeyDictionary[ModelAdapters, LoRAMapping]" = WeakKeyDictionary()
 
 
-@functools.cache
 def install() -> None:
-    patch_module("vllm.lora.ops.torch_ops.lora_ops", _skip_rows_without_adapter)
-    patch_module("vllm.lora.model_manager", _remember_text_mapping)
-    patch_module("vllm.v1.worker.gpu_model_runner", _score_prompts_in_first_runner)
-    patch_module("vllm.v1.worker.gpu.sample.prompt_logprob", _score_prompts_in_second_runner)
+    # vLLM's operations use -1, which means no adapter, as an index: that of the last adapter.
+    operations: dict[str, Callable[..., object]] = {
+        "bgmv_shrink": lambda _: _shrink,
+        "bgmv_expand": lambda _: _expand,
+        "bgmv_expand_slice": lambda _: _expand_slice,
+    }
+    replace("rows_without_adapter", operations, at_import=True)
+    scoring = {
+        "LoRAModelManager.set_adapter_mapping": _remembering_text_mapping,
+        "GPUModelRunner._get_prompt_logprobs_dict": _scoring_by_token_in_first_runner,
+        "PromptLogprobsWorker.compute_prompt_logprobs": scoring_by_token,
+        "PromptLogprobsWorker.compute_prompt_token_id_logprobs": scoring_by_token,
+        "CPUPromptLogprobsWorker.compute_prompt_logprobs": scoring_by_token,
+        "CPUPromptLogprobsWorker.compute_prompt_token_id_logprobs": scoring_by_token,
+    }
+    replace("prompt_scores", scoring, at_import=True)
 
 
-def _skip_rows_without_adapter(ops: Any) -> None:
-    """The CPU's operations use -1, which means no adapter, as an index: that of the last one."""
-
-    def shrink(inputs: Any, weights: Any, output: Any, slots: Any, scaling: float = 1.0) -> None:
-        output[:, : weights.shape[-2]] = 0
-        _add_products(inputs * scaling, weights, output, slots)
-
-    def expand(inputs: Any, weights: Any, output: Any, slots: Any, add_inputs: bool = True) -> None:
-        expand_slice(inputs, weights, output, slots, 0, weights.shape[-2], add_inputs)
-
-    def expand_slice(
-        inputs: Any,
-        weights: Any,
-        output: Any,
-        slots: Any,
-        offset: int,
-        size: int,
-        add_inputs: bool = True,
-    ) -> None:
-        columns = output[:, offset : offset + size]
-        if not add_inputs:
-            columns.zero_()
-        _add_products(inputs, weights, columns, slots)
-
-    ops.bgmv_shrink, ops.bgmv_expand, ops.bgmv_expand_slice = shrink, expand, expand_slice
+def _shrink(
+    inputs: "Tensor", weights: "Tensor", output: "Tensor", slots: "Tensor", scaling: float = 1.0
+) -> None:
+    output[:, : weights.shape[-2]] = 0
+    _add_products(inputs * scaling, weights, output, slots)
 
 
-def _add_products(inputs: Any, weights: Any, output: Any, slots: Any) -> None:
+def _expand(
+    inputs: "Tensor", weights: "Tensor", output: "Tensor", slots: "Tensor", add_inputs: bool = True
+) -> None:
+    _expand_slice(inputs, weights, output, slots, 0, weights.shape[-2], add_inputs)
+
+
+def _expand_slice(
+    inputs: "Tensor",
+    weights: "Tensor",
+    output: "Tensor",
+    slots: "Tensor",
+    offset: int,
+    size: int,
+    add_inputs: bool = True,
+) -> None:
+    columns = output[:, offset : offset + size]
+    if not add_inputs:
+        columns.zero_()
+    _add_products(inputs, weights, columns, slots)
+
+
+def _add_products(inputs: "Tensor", weights: "Tensor", output: "Tensor", slots: "Tensor") -> None:
     width = min(weights.shape[-2], output.shape[1])  # either may be padded
     for slot in set(slots.tolist()) - {_NO_ADAPTER}:
         rows = (slots == slot).expand(len(inputs))
@@ -53,71 +78,67 @@ def _add_products(inputs: Any, weights: Any, output: Any, slots: Any) -> None:
         output[rows, :width] += inputs[rows].to(output.dtype) @ matrix.T
 
 
-def _remember_text_mapping(module: Any) -> None:
+def _remembering_text_mapping(set_mapping: Callable[..., object]) -> Callable[..., object]:
     """vLLM keeps only the last mapping, which may be that of a vision tower."""
-    set_mapping = module.LoRAModelManager.set_adapter_mapping
+    from vllm.lora.layers import LoRAMappingType
 
     @functools.wraps(set_mapping)
-    def set_and_remember(manager: Any, mapping: Any) -> None:
+    def set_and_remember(manager: ModelAdapters, mapping: "LoRAMapping") -> None:
         set_mapping(manager, mapping)
-        if mapping.type is module.LoRAMappingType.LANGUAGE:
-            manager.text_mapping = mapping
+        if mapping.type is LoRAMappingType.LANGUAGE:
+            text_mappings[manager] = mapping
 
-    module.LoRAModelManager.set_adapter_mapping = set_and_remember
+    return set_and_remember
 
 
-def _by_token(compute_logits: Any, states: Any) -> Any:
+def _by_token(compute_logits: ComputeLogits, states: "Tensor") -> ComputeLogits:
     """`compute_logits` for slices of `states`, which has a row for each token of the step.
 
-    The head's adapters are set up for one row a request. With a prompt's rows, a GPU applies
-    those of other requests, and a CPU's engine dies.
+    vLLM sets the adapters of the output layer up for one row a request. Given a prompt's rows, a
+    GPU then applies the adapters of other requests, and an engine on a CPU dies.
     """
-    manager = getattr(getattr(compute_logits, "__self__", None), "lora_manager", None)
-    if not hasattr(manager, "text_mapping"):
+    model = getattr(compute_logits, "__self__", None)
+    manager: ModelAdapters | None = getattr(model, "lora_manager", None)
+    if manager is None or manager not in text_mappings:
         return compute_logits
-    return functools.partial(_logits_of_tokens, compute_logits, manager, states)
+
+    def logits_of_tokens(rows: "Tensor") -> "Tensor":
+        usual = text_mappings[manager]
+        first = (rows.storage_offset() - states.storage_offset()) // states.stride(0)
+        adapters = usual.index_mapping[first : first + len(rows)]
+        manager.set_adapter_mapping(dataclasses.replace(usual, prompt_mapping=adapters))
+        try:
+            return compute_logits(rows)
+        finally:
+            manager.set_adapter_mapping(usual)
+
+    return logits_of_tokens
 
 
-def _logits_of_tokens(compute_logits: Any, manager: Any, states: Any, rows: Any) -> Any:
-    usual = manager.text_mapping
-    first = (rows.storage_offset() - states.storage_offset()) // states.stride(0)
-    adapters = usual.index_mapping[first : first + len(rows)]
-    manager.set_adapter_mapping(dataclasses.replace(usual, prompt_mapping=adapters))
-    try:
-        return compute_logits(rows)
-    finally:
-        manager.set_adapter_mapping(usual)
-
-
-def _score_prompts_in_first_runner(module: Any) -> None:
-    score = module.GPUModelRunner._get_prompt_logprobs_dict
-
+def _scoring_by_token_in_first_runner(score: Callable[..., object]) -> Callable[..., object]:
     @functools.wraps(score)
-    def score_by_token(runner: Any, hidden_states: Any, *args: Any, **kwargs: Any) -> Any:
+    def score_by_token(
+        runner: FirstRunner, hidden_states: "Tensor", *args: object, **kwargs: object
+    ) -> object:
         if not (runner.lora_config and runner.num_prompt_logprobs):
             return score(runner, hidden_states, *args, **kwargs)
-        model = runner.get_model()
-        usual = model.compute_logits
-        model.compute_logits = _by_token(usual, hidden_states)
-        try:
+        makers = {"LlamaForCausalLM.compute_logits": lambda usual: _by_token(usual, hidden_states)}
+        live = {"LlamaForCausalLM": runner.get_model()}  # every model's class has this method
+        with replace("logits_by_token", makers, on=live):
             return score(runner, hidden_states, *args, **kwargs)
-        finally:
-            model.compute_logits = usual
 
-    module.GPUModelRunner._get_prompt_logprobs_dict = score_by_token
+    return score_by_token
 
 
-def _score_prompts_in_second_runner(module: Any) -> None:
-    def by_token(score: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(score)
-        def score_by_token(
-            worker: Any, logits_fn: Any, hidden_states: Any, *args: Any, **kwargs: Any
-        ) -> Any:
-            logits_fn = _by_token(logits_fn, hidden_states)
-            return score(worker, logits_fn, hidden_states, *args, **kwargs)
+def scoring_by_token(score: Callable[..., object]) -> Callable[..., object]:
+    @functools.wraps(score)
+    def score_by_token(
+        worker: object,
+        logits_fn: ComputeLogits,
+        hidden_states: "Tensor",
+        *args: object,
+        **kwargs: object,
+    ) -> object:
+        return score(worker, _by_token(logits_fn, hidden_states), hidden_states, *args, **kwargs)
 
-        return score_by_token
-
-    worker = module.PromptLogprobsWorker
-    worker.compute_prompt_logprobs = by_token(worker.compute_prompt_logprobs)
-    worker.compute_prompt_token_id_logprobs = by_token(worker.compute_prompt_token_id_logprobs)
+    return score_by_token

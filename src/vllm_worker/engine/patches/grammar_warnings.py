@@ -1,20 +1,27 @@
 """Silences xgrammar's warnings, which quote a job's regex or schema.
 
-Its C++ writes them to std::cerr, past any logger, and has no switch. That stream is shut only
-while a grammar is read, since torch reports a GPU's faults on it. Python's stderr is another.
+xgrammar's C++ code writes them to std::cerr, where no logger sees them, and has no switch for that.
+We shut that stream only while a grammar is read, because torch reports a GPU's faults on it.
+Python's sys.stderr is not affected.
 """
 
 import ctypes
 import functools
-import inspect
 import os
 import threading
 from collections.abc import Callable
-from typing import Any
 
-from vllm_worker.engine.patches.import_hooks import patch_module
+from vllm_worker.engine.patches.replacing import replace
 from vllm_worker.privacy.tracebacks import may_log_jobs
 
+_READERS = (
+    "Grammar.from_ebnf",
+    "Grammar.from_json_schema",
+    "Grammar.from_lark",
+    "Grammar.from_regex",
+    "Grammar.from_structural_tag",
+    "XgrammarBackend.compile_grammar",
+)
 _GOOD, _BAD = 0, 1
 
 
@@ -34,9 +41,9 @@ class _ErrorStream:
         self._lock, self._readers = threading.Lock(), 0
         self._set_state(_GOOD)
 
-    def shut_during(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def shut_during(self, function: Callable[..., object]) -> Callable[..., object]:
         @functools.wraps(function)
-        def quiet(*args: Any, **options: Any) -> Any:
+        def quiet(*args: object, **options: object) -> object:
             self._count(1)
             try:
                 return function(*args, **options)
@@ -51,16 +58,15 @@ class _ErrorStream:
             self._set_state(_BAD if self._readers else _GOOD)
 
 
-@functools.cache
 def install() -> None:
     if not may_log_jobs():
-        patch_module("xgrammar", _patch)
+        replace("grammar_warnings", dict.fromkeys(_READERS, _quiet), at_import=True)
 
 
-def _patch(xgrammar: Any) -> None:
-    stream = _ErrorStream()
-    for owner, prefix in ((xgrammar.Grammar, "from_"), (xgrammar.GrammarCompiler, "compile_")):
-        for name in [name for name in vars(owner) if name.startswith(prefix)]:
-            quiet = stream.shut_during(getattr(owner, name))
-            is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
-            setattr(owner, name, staticmethod(quiet) if is_static else quiet)
+def _quiet(function: Callable[..., object]) -> Callable[..., object]:
+    return _error_stream().shut_during(function)
+
+
+@functools.cache
+def _error_stream() -> _ErrorStream:
+    return _ErrorStream()

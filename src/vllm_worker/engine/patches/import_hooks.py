@@ -1,4 +1,4 @@
-"""Gets in around a module's import, without causing it."""
+"""Runs code around the import of a module, without causing that import."""
 
 import contextlib
 import importlib.abc
@@ -8,18 +8,17 @@ import pkgutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
-from typing import Any
 
 Hook = Callable[[ModuleType], contextlib.AbstractContextManager[None]]
 
 
 def around_import(name: str, hook: Hook) -> None:
-    """The hook's block is the module's own code. It is not called for a module that is loaded."""
+    """The module's code runs inside the hook's `with` block, unless it is already loaded."""
     if name not in sys.modules:
         sys.meta_path.insert(0, _Finder(name, hook))
 
 
-def patch_module(name: str, patch: Callable[[Any], None]) -> None:
+def patch_module(name: str, patch: Callable[[ModuleType], None]) -> None:
     """Now if the module is loaded, and otherwise as soon as it is."""
 
     @contextlib.contextmanager
@@ -52,7 +51,7 @@ def module_exists(name: str) -> bool:
 
 
 def defer_import(name: str, function: str, *, by: str) -> None:
-    """`by` imports `name` for one function. It is then loaded when that is first called."""
+    """The module `by` imports `name` for one function. This delays that until the first call."""
 
     @contextlib.contextmanager
     def with_stand_in(_: ModuleType) -> Iterator[None]:
@@ -69,17 +68,22 @@ def defer_import(name: str, function: str, *, by: str) -> None:
 class _StandIn(ModuleType):
     def __init__(self, name: str, function: str) -> None:
         super().__init__(name)
-        setattr(self, function, lambda *args, **kw: self.__getattr__(function)(*args, **kw))
+        self._function = function
 
     def step_aside(self) -> None:
         if sys.modules.get(self.__name__) is self:
             del sys.modules[self.__name__]
 
-    def __getattr__(self, attribute: str) -> Any:
+    def __getattr__(self, attribute: str) -> object:
         if attribute.startswith("__"):  # the import statement itself asks for these
             raise AttributeError(attribute)
+        if attribute == self._function:
+            return lambda *args, **options: getattr(self._real(), attribute)(*args, **options)
+        return getattr(self._real(), attribute)
+
+    def _real(self) -> ModuleType:
         self.step_aside()
-        return getattr(importlib.import_module(self.__name__), attribute)
+        return importlib.import_module(self.__name__)
 
 
 class _Finder(importlib.abc.MetaPathFinder):
@@ -91,18 +95,24 @@ class _Finder(importlib.abc.MetaPathFinder):
     ) -> importlib.machinery.ModuleSpec | None:
         if name != self._name:
             return None
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
-        if spec is None or spec.loader is None:
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        if spec is None:
             return None
-        execute = spec.loader.exec_module
+        if not isinstance(spec.loader, importlib.machinery.SourceFileLoader):
+            raise ImportError(f"{name} is not a Python source file, so it cannot be patched")
         # Python asks no further finder, so this one runs the other hooks of the module too.
         hooks = [f._hook for f in sys.meta_path if isinstance(f, _Finder) and f._name == name]
+        spec.loader = _HookedLoader(name, spec.loader.path, hooks)
+        return spec
 
-        def execute_in_hooks(module: ModuleType) -> None:
-            with contextlib.ExitStack() as entered:
-                for hook in reversed(hooks):
-                    entered.enter_context(hook(module))
-                execute(module)
 
-        spec.loader.exec_module = execute_in_hooks
-        return spec  # type: ignore[no-any-return]
+class _HookedLoader(importlib.machinery.SourceFileLoader):
+    def __init__(self, name: str, path: str, hooks: Sequence[Hook]) -> None:
+        super().__init__(name, path)
+        self._hooks = hooks
+
+    def exec_module(self, module: ModuleType) -> None:
+        with contextlib.ExitStack() as entered:
+            for hook in reversed(self._hooks):
+                entered.enter_context(hook(module))
+            super().exec_module(module)

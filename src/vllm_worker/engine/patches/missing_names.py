@@ -33,29 +33,29 @@ def note(patch: Patch, name: Name) -> None:
         raise _start_refusal(patch, name)
 
 
-def is_off(patch: Patch) -> bool:
-    return patch.id in _missing
-
-
-def require(feature: Feature) -> None:
+def require(feature: Feature, blame: Blame = Blame.REQUEST) -> None:
     """Call this where a job begins to use a feature. It raises if a guard of that is missing."""
     for patch_id, name in _missing.items():
         patch = PATCHES[patch_id]
         if patch.feature is feature:
             message = f"This worker cannot serve {feature}: {_describe(patch, name)}"
-            raise WorkerError(
-                Code.VLLM_UNSUPPORTED, message, _fix(name), Blame.REQUEST, _NOT_IMPLEMENTED
-            )
+            status = _NOT_IMPLEMENTED if blame is Blame.REQUEST else None
+            raise WorkerError(Code.VLLM_UNSUPPORTED, message, _fix(name), blame, status)
 
 
-def check_start() -> None:
-    """Takes over what the engine's processes found missing, and raises if the start needs it.
-
-    `note` has raised already, but perhaps in another process, or in an import that vLLM may skip.
-    """
+def read_reports() -> None:
+    """Takes over what the engine's processes have found missing."""
     for report in child_faults.told(_TOPIC):
         patch_id, path = report.split()
         _missing.setdefault(patch_id, Name(path))
+
+
+def check_start() -> None:
+    """Raises if any process lacks a name that the start depends on.
+
+    `note` has raised already, but perhaps in another process, or in an import that vLLM may skip.
+    """
+    read_reports()
     for patch_id, name in _missing.items():
         if _stops_the_start(PATCHES[patch_id]):
             raise _start_refusal(PATCHES[patch_id], name)

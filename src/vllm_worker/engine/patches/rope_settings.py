@@ -1,18 +1,20 @@
-"""Sets the rope of each config as vLLM loads it, when the defaults of its class are known."""
+"""Applies the owner's rope (rotary embedding) settings to a model's config while vLLM loads it.
+
+Only then are the defaults of the config's class known.
+"""
 
 import contextlib
 import json
 import logging
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
-from vllm.config import model as model_module
+from transformers import PreTrainedConfig
 from vllm.transformers_utils.config import patch_rope_parameters
 
 from vllm_worker.engine import rope
-from vllm_worker.engine.patches.unlisted import replaced
+from vllm_worker.engine.patches.replacing import replace
 
 logger = logging.getLogger(__name__)
 
@@ -23,26 +25,30 @@ _LENGTH = "max_position_embeddings"
 def keeping_the_models_rope(args: Namespace) -> Iterator[None]:
     """Takes the rope settings out of `args`, for the first config that is loaded: the model's."""
     changes, args.hf_overrides = rope.split_overrides(args.hf_overrides or {})
-    load = model_module.get_config
 
-    def load_with_rope(model: str, *more: Any, **options: Any) -> Any:
-        config = load(model, *more, **options)
-        text = config.get_text_config()
-        wanted = [*_lost_from_file(Path(model, "config.json"), config), *changes]
-        if wanted:
-            _apply(text, wanted)
-        is_longer_asked = (args.max_model_len or 0) > (getattr(text, _LENGTH, None) or 0)
-        if (changes or is_longer_asked) and _LENGTH not in args.hf_overrides:
-            _stretch_context(text)
-        changes.clear()
-        return config
+    def with_rope(load: Callable[..., PreTrainedConfig]) -> Callable[..., PreTrainedConfig]:
+        def load_with_rope(model: str, *more: object, **options: object) -> PreTrainedConfig:
+            config = load(model, *more, **options)
+            text = config.get_text_config()
+            wanted = [*_lost_from_file(Path(model, "config.json"), config), *changes]
+            if wanted:
+                _apply(text, wanted)
+            is_longer_asked = (args.max_model_len or 0) > (getattr(text, _LENGTH, None) or 0)
+            if (changes or is_longer_asked) and _LENGTH not in args.hf_overrides:
+                _stretch_context(text)
+            changes.clear()
+            return config
 
-    with replaced(model_module, "get_config", load_with_rope):
+        return load_with_rope
+
+    with replace("rope_settings", {"get_config": with_rope}):
         yield
 
 
-def _lost_from_file(path: Path, config: Any) -> list[rope.Rope]:
-    """Model cards say to add `rope_scaling` to config.json, which newer layouts misread."""
+def _lost_from_file(path: Path, config: PreTrainedConfig) -> list[rope.Rope]:
+    """Model cards say to add `rope_scaling` to config.json. In newer layouts of that file,
+    transformers then drops either it or the other rope settings. This returns what was dropped.
+    """
     try:
         top = inner = json.loads(path.read_bytes())
     except (OSError, ValueError):
@@ -64,7 +70,7 @@ def _lost_from_file(path: Path, config: Any) -> list[rope.Rope]:
     return lost
 
 
-def _apply(text: Any, changes: list[rope.Rope]) -> None:
+def _apply(text: PreTrainedConfig, changes: list[rope.Rope]) -> None:
     parameters = getattr(text, "rope_parameters", None) or {}
     # Only for its own classes does transformers know that a model without them has no rope.
     if not parameters and type(text).__module__.startswith("transformers.models."):
@@ -85,7 +91,7 @@ def _apply(text: Any, changes: list[rope.Rope]) -> None:
     logger.info("rope parameters: %s", text.rope_parameters)
 
 
-def _stretch_context(text: Any) -> None:
+def _stretch_context(text: PreTrainedConfig) -> None:
     """vLLM lengthens the context by itself for other kinds of scaling, but not for YaRN."""
     stretched = rope.yarn_context(getattr(text, "rope_parameters", None) or {})
     if stretched > (getattr(text, _LENGTH, None) or stretched):

@@ -5,7 +5,17 @@ releases of vLLM. This module does not import vLLM.
 """
 
 from vllm_worker.engine.patches.front_rows import FRONT_ROWS
-from vllm_worker.engine.patches.rows import Patch, Purpose, Replaced
+from vllm_worker.engine.patches.rows import Feature, Patch, Purpose, Read, Replaced, Source
+
+_FIRST_RUNNER = "vllm.v1.worker.gpu_model_runner"
+_SECOND_RUNNER = "vllm.v1.worker.gpu.model_runner"
+_CPU_RUNNER = "vllm.v1.worker.cpu.standalone_model_runner"
+_LOADERS = "vllm.model_executor.model_loader"
+_ADAPTER_READER = "vllm.lora.worker_manager"
+_XGRAMMAR = "vllm.v1.structured_output.backend_xgrammar"
+_ASYNC_LLM = "vllm.v1.engine.async_llm"
+_SCHEDULER = "vllm.v1.core.sched.scheduler"
+_ANY_MODEL = "vllm.model_executor.models.llama:LlamaForCausalLM"  # it stands for the live model
 
 _MODEL_ROWS = [
     Patch(
@@ -14,6 +24,414 @@ _MODEL_ROWS = [
         "load a tokenizer that keeps a text as it is",
         [Replaced("vllm.tokenizers.hf:AutoTokenizer", "AutoTokenizer.from_pretrained(")],
     ),
+    Patch(
+        "rope_settings",
+        Purpose.CORRECTNESS,
+        "apply rope scaling without losing the model's other rope settings",
+        [Replaced("vllm.config.model:get_config", "hf_config = get_config(")],
+    ),
+    Patch(
+        "checked_loaders",
+        Purpose.CORRECTNESS,
+        "refuse a model with missing weights",
+        [
+            Read(f"{_LOADERS}:_LOAD_FORMAT_TO_MODEL_LOADER"),
+            Read(f"{_LOADERS}.base_loader:BaseModelLoader.load_model", ".load_model(", _LOADERS),
+            Read(f"{_LOADERS}.base_loader:BaseModelLoader.load_weights", "self.load_weights(model"),
+        ],
+        relies_on=[Source(f"{_LOADERS}.default_loader", "self.enable_weights_track")],
+    ),
+    Patch(
+        "watched_writes",
+        Purpose.CORRECTNESS,
+        "see which parameters the weights fill",
+        [
+            Replaced("torch:Tensor.copy_", ".copy_(", "vllm.model_executor.parameter"),
+            Replaced("torch:Tensor.zero_", ".zero_()", "vllm.model_executor.models.qwen2_vl"),
+        ],
+    ),
+    Patch(
+        "reported_weights",
+        Purpose.CORRECTNESS,
+        "see which parameters the model says that it has loaded",
+        [Replaced(f"{_ANY_MODEL}.load_weights", ".load_weights(", f"{_LOADERS}.default_loader")],
+    ),
+    Patch(
+        "nan_flags",
+        Purpose.CORRECTNESS,
+        "fail a job for which the model computes NaN",
+        [
+            Replaced(
+                "vllm.envs:VLLM_COMPUTE_NANS_IN_LOGITS",
+                "envs.VLLM_COMPUTE_NANS_IN_LOGITS",
+                "vllm.v1.worker.gpu.sample.sampler",
+            ),
+            Replaced("vllm.v1.worker.gpu.sample.sampler:get_num_nans", "= get_num_nans(logits)"),
+            Replaced(
+                "vllm.v1.worker.gpu.spec_decode.rejection_sampler:get_num_nans",
+                "= get_num_nans(logits)",
+            ),
+            Replaced(
+                "vllm.v1.worker.cpu.sampler:get_num_nans", "= get_num_nans(logits)", since=(0, 34)
+            ),
+            Replaced(f"{_SECOND_RUNNER}:GPUModelRunner.sample", "self.sample("),
+            Replaced(f"{_FIRST_RUNNER}:GPUModelRunner._sample", "self._sample(", until=(0, 33)),
+            Replaced(
+                f"{_FIRST_RUNNER}:count_nans_per_row", "count_nans_per_row(logits)", until=(0, 33)
+            ),
+        ],
+        relies_on=[
+            Source(_SECOND_RUNNER, "return sampler_output,"),
+            Source(_SCHEDULER, "num_nans_in_logits=request.num_nans_in_logits"),
+        ],
+    ),
+    Patch(
+        "spawn_check",
+        Purpose.CORRECTNESS,
+        "spawn the engine when a fork could not use the GPU",
+        [Replaced("vllm.utils.system_utils:_maybe_force_spawn", "    _maybe_force_spawn()")],
+    ),
+    Patch(
+        "vllm_facts",
+        Purpose.CORRECTNESS,
+        "know which kinds of model vLLM can read",
+        [Read("vllm.transformers_utils.config:_CONFIG_REGISTRY")],
+    ),
+    Patch(
+        "media_a_step",
+        Purpose.SAFETY,
+        "bound the memory that a CPU takes to encode media",
+        [Read("vllm.config.scheduler:SchedulerConfig.max_num_encoder_input_tokens")],
+        Feature.MEDIA,
+    ),
 ]
 
-PATCHES = {patch.id: patch for patch in (*_MODEL_ROWS, *FRONT_ROWS)}
+_LOG_ROWS = [
+    Patch(
+        "warning_text",
+        Purpose.SAFETY,
+        "keep jobs' text out of Python's warnings",
+        [Replaced("warnings:formatwarning", "formatwarning")],
+    ),
+    Patch(
+        "grammar_warnings",
+        Purpose.SAFETY,
+        "keep jobs' schemas and regexes out of the log",
+        [
+            *(
+                Replaced(f"xgrammar:Grammar.from_{kind}", f"xgr.Grammar.from_{kind}", _XGRAMMAR)
+                for kind in ("ebnf", "json_schema", "lark", "regex", "structural_tag")
+            ),
+            Replaced(
+                f"{_XGRAMMAR}:XgrammarBackend.compile_grammar",
+                "backend.compile_grammar(",
+                "vllm.v1.structured_output",
+            ),
+        ],
+        Feature.STRUCTURED_OUTPUT,
+    ),
+]
+
+_ADAPTER_ROWS = [
+    Patch(
+        "adapter_guard",
+        Purpose.CORRECTNESS,
+        "add an adapter to every rank or to none",
+        [
+            Replaced(
+                "vllm.v1.executor.abstract:Executor.add_lora",
+                "model_executor.add_lora(",
+                "vllm.v1.engine.core",
+            )
+        ],
+        Feature.ADAPTERS,
+    ),
+    Patch(
+        "adapter_fit",
+        Purpose.CORRECTNESS,
+        "check that an adapter fits the model",
+        [
+            Replaced(
+                f"{_ADAPTER_READER}:WorkerLoRAManager._lora_model_cls",
+                "_lora_model_cls.from_local_checkpoint(",
+            ),
+            Read(f"{_ADAPTER_READER}:WorkerLoRAManager._adapter_manager"),
+            Read(f"{_ADAPTER_READER}:WorkerLoRAManager._load_adapter"),
+            Read("vllm.lora.lora_model:LoRAModel.from_lora_tensors", "cls.from_lora_tensors("),
+            Read("vllm.lora.model_manager:LoRAModelManager._match_target_modules"),
+            Read("vllm.lora.model_manager:LoRAModelManager._convert_3d_to_2d_moe_lora"),
+        ],
+        Feature.ADAPTERS,
+        [Source("vllm.v1.worker.lora_model_runner_mixin", "self.lora_manager = ")],
+    ),
+    Patch(
+        "rows_without_adapter",
+        Purpose.CORRECTNESS,
+        "keep adapters off the jobs that have none, on a CPU",
+        [
+            Replaced(
+                f"vllm.lora.ops.torch_ops.lora_ops:{name}",
+                f" {name}(",
+                "vllm.lora.punica_wrapper.punica_cpu",
+            )
+            for name in ("bgmv_shrink", "bgmv_expand", "bgmv_expand_slice")
+        ],
+        Feature.ADAPTERS,
+    ),
+    Patch(
+        "prompt_scores",
+        Purpose.CORRECTNESS,
+        "score each prompt with its own job's adapter",
+        [
+            Replaced(
+                "vllm.lora.model_manager:LoRAModelManager.set_adapter_mapping",
+                "_adapter_manager.set_adapter_mapping(",
+                _ADAPTER_READER,
+            ),
+            Replaced(
+                f"{_FIRST_RUNNER}:GPUModelRunner._get_prompt_logprobs_dict",
+                "self._get_prompt_logprobs_dict(",
+                until=(0, 33),
+            ),
+            *(
+                Replaced(f"{worker}.{method}", f"_worker.{method}(", runner, since=since)
+                for method in ("compute_prompt_logprobs", "compute_prompt_token_id_logprobs")
+                for worker, runner, since in (
+                    (
+                        "vllm.v1.worker.gpu.sample.prompt_logprob:PromptLogprobsWorker",
+                        _SECOND_RUNNER,
+                        None,
+                    ),
+                    ("vllm.v1.worker.cpu.logprob:CPUPromptLogprobsWorker", _CPU_RUNNER, (0, 34)),
+                )
+            ),
+        ],
+        Feature.ADAPTERS,
+        [Source("vllm.lora.model_manager", ".lora_manager = self")],
+    ),
+    Patch(
+        "logits_by_token",
+        Purpose.CORRECTNESS,
+        "score each prompt with its own job's adapter",
+        [
+            Replaced(
+                f"{_ANY_MODEL}.compute_logits", ".compute_logits(", _FIRST_RUNNER, until=(0, 33)
+            )
+        ],
+        Feature.ADAPTERS,
+    ),
+    Patch(
+        "private_adapters",
+        Purpose.SAFETY,
+        "keep one caller's adapter from the others",
+        [
+            Replaced(
+                "vllm.entrypoints.openai.models.serving:OpenAIServingModels.show_available_models",
+                ".show_available_models()",
+                "vllm.entrypoints.openai.models.api_router",
+            ),
+            Replaced(
+                "vllm.v1.engine.output_processor:OutputProcessor.update_scheduler_stats",
+                ".update_scheduler_stats(",
+                _ASYNC_LLM,
+            ),
+            Replaced(
+                "vllm.v1.engine.input_processor:InputProcessor._get_mm_identifier",
+                "self._get_mm_identifier(",
+            ),
+            Replaced(
+                "vllm.entrypoints.serve.engine.serving:BaseServing._get_message_types",
+                "self._get_message_types(request)",
+            ),
+        ],
+        Feature.ADAPTERS,
+    ),
+]
+
+_SPEED_ROWS = [
+    Patch(
+        "lighter_imports",
+        Purpose.SPEED,
+        "leave out of vLLM's import what a start does not use",
+        [],  # it changes when modules are imported, and no name in them
+        relies_on=[Source("vllm.multimodal.audio", "scipy.signal")],
+    ),
+    Patch(
+        "package_index",
+        Purpose.SPEED,
+        "spare transformers reading every package's list of files",
+        [
+            Replaced(
+                "importlib.metadata:packages_distributions",
+                "importlib.metadata.packages_distributions()",
+                "transformers.utils.import_utils",
+            )
+        ],
+    ),
+    Patch(
+        "model_index",
+        Purpose.SPEED,
+        "spare transformers reading the source of all its models",
+        [
+            Replaced(
+                "transformers.utils.import_utils:create_import_structure_from_path",
+                "= create_import_structure_from_path(",
+            )
+        ],
+    ),
+    Patch(
+        "module_of_frame",
+        Purpose.SPEED,
+        "spare torch a search of all modules for each operator that is defined",
+        [Replaced("inspect:getmodule", "getmodule(object")],
+    ),
+    Patch(
+        "model_inspection",
+        Purpose.SPEED,
+        "inspect a model's class without importing vLLM again",
+        [
+            Replaced(
+                "vllm.model_executor.models.registry:_run_in_subprocess", "= _run_in_subprocess("
+            ),
+            Read("vllm.model_executor.models.registry:_try_inspect_model_cls.cache_clear"),
+        ],
+    ),
+    Patch(
+        "fusion_sizes",
+        Purpose.SPEED,
+        "keep CUDA closed while vLLM configures itself, so that the engine can be forked",
+        [
+            Replaced(
+                "vllm.config.compilation:PassConfig.default_fi_allreduce_fusion_max_size_mb",
+                "self.default_fi_allreduce_fusion_max_size_mb()",
+                until=(0, 34),
+            )
+        ],
+    ),
+    Patch(
+        "cuda_opener",
+        Purpose.SPEED,
+        "name the import that keeps the engine from being forked",
+        [Read("torch.cuda:_lazy_call")],
+    ),
+    Patch(
+        "fork_on_cpu",
+        Purpose.SPEED,
+        "fork the engine on a CPU, where vLLM would spawn it",
+        [],  # it only sets a variable
+        relies_on=[Source("vllm.platforms.cpu", "VLLM_WORKER_MULTIPROC_METHOD")],
+    ),
+    Patch(
+        "work_during_load",
+        Purpose.SPEED,
+        "import the app and copy the tokenizer while the engine loads the model",
+        [
+            Replaced("vllm.v1.engine.utils:wait_for_engine_startup", "  wait_for_engine_startup("),
+            Replaced(
+                "vllm.renderers.hf:maybe_make_thread_pool", "maybe_make_thread_pool(", until=(0, 34)
+            ),
+            Replaced(
+                "vllm.renderers.base:maybe_make_thread_pool",
+                "maybe_make_thread_pool(",
+                since=(0, 35),
+            ),
+        ],
+    ),
+    Patch(
+        "frozen_imports",
+        Purpose.SPEED,
+        "keep the garbage collector from visiting what the engine has imported",
+        [
+            Replaced(
+                "vllm.v1.worker.gpu_worker:Worker.load_model",
+                ".load_model()",
+                "vllm.v1.executor.uniproc_executor",
+            )
+        ],
+    ),
+    Patch(
+        "frozen_after_capture",
+        Purpose.SPEED,
+        "keep the garbage collector from visiting all objects after CUDA graphs are captured",
+        [
+            Replaced(
+                "vllm.utils.gc_utils:freeze_gc_for_cudagraph_capture",
+                "with freeze_gc_for_cudagraph_capture()",
+                _SECOND_RUNNER,
+            )
+        ],
+    ),
+    Patch(
+        "unused_tilelang",
+        Purpose.SPEED,
+        "leave TileLang unloaded for a model that does not use it",
+        [
+            Replaced(
+                "vllm.utils.jit_monitor:_setup_tilelang_jit_hook", "  _setup_tilelang_jit_hook()"
+            )
+        ],
+    ),
+    Patch(
+        "arriving_weights",
+        Purpose.SPEED,
+        "load each shard as soon as it has been downloaded",
+        [
+            Read(f"{_LOADERS}.weight_utils:_natural_sort_key"),
+            *(
+                Read(f"{_LOADERS}.default_loader:DefaultModelLoader.{name}", f"self.{name}(")
+                for name in ("_prepare_weights", "_get_weights_iterator")
+            ),
+        ],
+        relies_on=[Source(f"{_LOADERS}.default_loader", "self._encoder_only_lm_prefixes")],
+    ),
+    Patch(
+        "lazy_kv_cache",
+        Purpose.SPEED,
+        "spare a CPU from zeroing its KV cache",
+        [
+            Replaced(
+                "vllm.v1.worker.utils:allocate_kv_cache",
+                "= allocate_kv_cache(",
+                "vllm.v1.worker.gpu.attn_utils",
+            )
+        ],
+    ),
+    Patch(
+        "fresh_pages",
+        Purpose.SPEED,
+        "spare a CPU from zeroing its KV cache",
+        [Replaced("torch:zeros", "torch.zeros(", "vllm.v1.worker.utils")],
+    ),
+    Patch(
+        "adapter_read_once",
+        Purpose.SPEED,
+        "read an adapter's file once, and not again after the check",
+        [Replaced(f"{_ADAPTER_READER}:WorkerLoRAManager._load_adapter", "= self._load_adapter(")],
+    ),
+    Patch(
+        "spare_places",
+        Purpose.SPEED,
+        "let a small job start at once beside a large one",
+        [
+            Read(f"{_SCHEDULER}:Scheduler.max_num_active_reqs", ">= self.max_num_active_reqs"),
+            Read(f"{_SCHEDULER}:Scheduler.waiting"),
+            Read(f"{_SCHEDULER}:Scheduler.running"),
+        ],
+    ),
+    Patch(
+        "grammar_threads",
+        Purpose.SPEED,
+        "compile several jobs' grammars at once on a host with few cores",
+        [
+            Replaced(
+                "vllm.v1.structured_output:StructuredOutputManager.executor",
+                "self.executor.submit(",
+            )
+        ],
+    ),
+]
+
+PATCHES = {
+    patch.id: patch
+    for patch in (*_MODEL_ROWS, *_LOG_ROWS, *_ADAPTER_ROWS, *_SPEED_ROWS, *FRONT_ROWS)
+}

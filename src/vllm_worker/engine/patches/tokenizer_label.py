@@ -1,7 +1,9 @@
-"""Has every process of vLLM load the tokenizer that keeps a text as it is."""
+"""Makes every process of vLLM load a tokenizer that keeps a text as it is.
+
+The class that tokenizer_config.json names may be wrong for the model, and then garbles prompts.
+"""
 
 import functools
-from typing import Any
 
 from vllm_worker.engine.patches.replacing import replace
 from vllm_worker.engine.prompts.tokenizer_checks import truest_tokenizer
@@ -9,7 +11,7 @@ from vllm_worker.engine.prompts.tokenizer_checks import truest_tokenizer
 
 class _CheckedAutoTokenizer:
     @staticmethod
-    def from_pretrained(*args: Any, **options: Any) -> Any:
+    def from_pretrained(*args: object, **options: object) -> object:
         from transformers import AutoTokenizer, TokenizersBackend
 
         labelled = AutoTokenizer.from_pretrained(*args, **options)

@@ -1,6 +1,6 @@
 """Saves transformers from reading the source of all its models, and every package's list of files.
 
-It does both on each import. The answers are stored at set-up instead.
+It does both on each import. We store the answers once, when the image is built.
 """
 
 import contextlib
@@ -13,10 +13,10 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from vllm_worker.engine.device import installed_version
 from vllm_worker.engine.patches.import_hooks import around_import
+from vllm_worker.engine.patches.replacing import replace
 from vllm_worker.system.disk import write_atomically
 
 FORMAT = 2
@@ -59,8 +59,8 @@ def save_index(folder: Path) -> None:
     write_atomically(index_file(folder), marshal.dumps(answers))
 
 
-def _stored(folder: Path, name: str, basis: Callable[[], set[str]]) -> Any:
-    """None unless what the answer was made from is unchanged."""
+def _stored(folder: Path, name: str, basis: Callable[[], set[str]]) -> object:
+    """The stored answer, or None if what it was made from has changed since."""
     with contextlib.suppress(OSError, EOFError, ValueError, TypeError, KeyError):
         made_from, answer = marshal.loads(index_file(folder).read_bytes())[name]
         return answer if made_from == basis() else None
@@ -68,25 +68,24 @@ def _stored(folder: Path, name: str, basis: Callable[[], set[str]]) -> Any:
 
 
 def use_index(folder: Path) -> None:
-    """Before the first import of transformers. With no sound index, it scans as usual."""
+    """Call this before transformers is imported. Without a valid index, that scans as usual."""
     around_import(_SCANNER, functools.partial(_answering_from, folder))
 
 
 @contextlib.contextmanager
-def _answering_from(folder: Path, module: ModuleType) -> Iterator[None]:
-    packages = importlib.metadata.packages_distributions
-    importlib.metadata.packages_distributions = lambda: (
-        _stored(folder, "packages", _distributions) or packages()
-    )
-    try:
-        yield
-    finally:
-        importlib.metadata.packages_distributions = packages
-    if scan := getattr(module, _SCAN, None):
+def _answering_from(folder: Path, _: ModuleType) -> Iterator[None]:
+    def stored_packages(read: Callable[[], object]) -> Callable[[], object]:
+        return lambda: _stored(folder, "packages", _distributions) or read()
+
+    def stored_models(scan: Callable[[str], object]) -> Callable[[str], object]:
         models = _models_folder()
 
-        def look_up(path: Any) -> Any:
+        def look_up(path: str) -> object:
             is_all = os.fspath(path).removesuffix("/__init__.py") == models
             return (is_all and _stored(folder, "models", _models)) or scan(path)
 
-        setattr(module, _SCAN, look_up)
+        return look_up
+
+    with replace("package_index", {"packages_distributions": stored_packages}):
+        yield
+    replace("model_index", {_SCAN: stored_models})

@@ -1,17 +1,21 @@
-"""A loader that takes each shard as it lands. store/arrival.py says how the view shows that."""
+"""A model loader that reads each shard as soon as it has been downloaded.
 
-import functools
-import logging
+A shard that has arrived is a link in the model's folder, and one that has not is a plain file
+with only its header. store/arrival.py keeps the folder that way.
+"""
+
 import os
 import time
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
 
-from vllm.model_executor import model_loader
+import torch
+from vllm.model_executor.model_loader import weight_utils
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
-from vllm.model_executor.model_loader.weight_utils import _natural_sort_key
 
+from vllm_worker.engine.patches.replacing import replace
 from vllm_worker.engine.plugin import DOWNLOADER, VIEW
+from vllm_worker.engine.protocols import WeightSource
 from vllm_worker.system import environment
 from vllm_worker.system.processes import has_ended
 
@@ -26,24 +30,31 @@ def _wait_for(shard: str) -> None:
 
 
 class ArrivingLoader(DefaultModelLoader):  # type: ignore[misc]
-    _only: str | None = None
+    _only: str | None = None  # the one shard that vLLM is told of, while it opens that
 
-    def _prepare_weights(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        folder, shards, *rest = super()._prepare_weights(*args, **kwargs)
+    def load_weights(self, *args: object, **options: object) -> object:
+        if not replace("arriving_weights"):
+            for shard in Path(environment.shared(VIEW) or "").rglob("*.safetensors"):
+                _wait_for(str(shard))
+        return super().load_weights(*args, **options)
+
+    def _prepare_weights(self, *args: object, **options: object) -> tuple[object, ...]:
+        folder, shards, *rest = super()._prepare_weights(*args, **options)
         return folder, [self._only] if self._only else shards, *rest
 
-    def _get_weights_iterator(self, source: Any) -> Iterator[Any]:
-        if source.model_or_path != environment.shared(VIEW):
+    def _get_weights_iterator(self, source: WeightSource) -> Iterator[tuple[str, torch.Tensor]]:
+        is_ours = source.model_or_path == environment.shared(VIEW)
+        if not is_ours or not replace("arriving_weights"):
             yield from super()._get_weights_iterator(source)
             return
-        shards = self._prepare_weights(
+        shards = super()._prepare_weights(
             source.model_or_path,
             source.subfolder,
             source.revision,
             source.fall_back_to_pt,
             source.allow_patterns_overrides,
         )[1]
-        shards.sort(key=_natural_sort_key)
+        shards.sort(key=weight_utils._natural_sort_key)
         if all(map(os.path.islink, shards)) or self._needs_all_at_once(source):
             for shard in shards:
                 _wait_for(shard)
@@ -58,22 +69,9 @@ class ArrivingLoader(DefaultModelLoader):  # type: ignore[misc]
                 self._only = None
             yield from weights
 
-    def _needs_all_at_once(self, source: Any) -> bool:
+    def _needs_all_at_once(self, source: WeightSource) -> bool:
         return bool(
             source.is_unused_weight
             or self._encoder_only_lm_prefixes
             or self.load_config.safetensors_load_strategy == "torchao"
         )
-
-
-@functools.cache
-def register() -> None:
-    """Under vLLM's own names, so that nothing else which goes by the load format changes."""
-    log = logging.getLogger(model_loader.__name__)
-    log.disabled = True  # it would warn of each name
-    try:
-        for name in ("auto", "hf", "safetensors", "mistral"):
-            if model_loader._LOAD_FORMAT_TO_MODEL_LOADER[name] is DefaultModelLoader:
-                model_loader.register_model_loader(name)(ArrivingLoader)
-    finally:
-        log.disabled = False

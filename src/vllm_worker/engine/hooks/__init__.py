@@ -1,0 +1,1 @@
+"""What the worker plugs into the extension points that vLLM supports."""
