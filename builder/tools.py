@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+from pathlib import Path
 
 from builder.environment import ROOT, run
 
@@ -26,11 +27,25 @@ def main(names: list[str]) -> None:
             sys.exit(problem)
         print(problem, file=sys.stderr)
         return
-    run(
-        *("micromamba", "install" if (_FOLDER / "conda-meta").exists() else "create"),
-        *("--quiet", "--yes", "--prefix", _FOLDER, "--override-channels", "--channel=conda-forge"),
-        *(name + _TOOLS[name][1] for name in missing),
-    )
+    _install(_FOLDER, [name + _TOOLS[name][1] for name in missing])
+
+
+def python_of(version: str) -> Path:
+    """An interpreter of this version, such as 3.14. It is installed on first use."""
+    # Not in .venv-tools, whose programs go on PATH and would hide the usual Python.
+    folder = ROOT / f".venv-python{version}"
+    python = folder / "bin" / "python"
+    if not python.exists():
+        if not shutil.which("micromamba"):
+            sys.exit(f"micromamba is needed to install Python {version}. Put it on PATH.")
+        _install(folder, [f"python={version}"])
+    return python
+
+
+def _install(folder: Path, packages: list[str]) -> None:
+    action = "install" if (folder / "conda-meta").exists() else "create"
+    options = ["--quiet", "--yes", "--override-channels", "--channel=conda-forge"]
+    run("micromamba", action, *options, "--prefix", folder, *packages)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,8 @@ from pathlib import Path
 from builder.check_vllm import locked_versions
 from builder.environment import ROOT, lock_path, pinned_uv
 from builder.image import missing_from
+from builder.tools import python_of
+from vllm_worker.vllm_facts.images import BASE_IMAGES, NEWEST_RELEASE, release_of
 
 PINNED = locked_versions()["vllm"]
 _INPUTS = (lock_path("gpu"), lock_path("image"), ROOT / "pyproject.toml")
@@ -44,12 +46,21 @@ def install(version: str) -> Installation:
     return installation
 
 
+def _base_python(version: str) -> Path:
+    """The pinned release runs on this Python, and any other on the Python of its own image."""
+    if version == PINNED:
+        return Path(sys.executable)
+    image = BASE_IMAGES.get(release_of(version), BASE_IMAGES[NEWEST_RELEASE])
+    return python_of(image.python)
+
+
 def _build(installation: Installation) -> None:
     def uv(*words: object, stdin: str = "") -> str:
         command = [str(word) for word in (pinned_uv(), *words)]
         return subprocess.check_output(command, cwd=ROOT, input=stdin, text=True)
 
-    uv("venv", "--quiet", "--allow-existing", "--python", sys.executable, installation.folder)
+    python = _base_python(installation.version)
+    uv("venv", "--quiet", "--allow-existing", "--python", python, installation.folder)
     target = ("--python", installation.python)
     add = ("pip", "install", "--quiet", *target)
     if installation.version == PINNED:
