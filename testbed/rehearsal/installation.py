@@ -5,6 +5,7 @@ import hashlib
 import json
 import subprocess
 import sys
+import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,10 +13,9 @@ from builder.check_vllm import locked_versions
 from builder.environment import ROOT, lock_path, pinned_uv
 from builder.image import missing_from
 from builder.tools import python_of
-from vllm_worker.vllm_facts.images import BASE_IMAGES, NEWEST_RELEASE, release_of
+from vllm_worker.vllm_facts.images import base_image
 
 PINNED = locked_versions()["vllm"]
-_INPUTS = (lock_path("gpu"), lock_path("image"), ROOT / "pyproject.toml")
 
 
 @dataclass(frozen=True)
@@ -39,19 +39,24 @@ class Installation:
 def install(version: str) -> Installation:
     installation = Installation(version)
     stamp = installation.folder / ".stamp"
-    digest = hashlib.sha256(bytes(ROOT) + b"".join(map(Path.read_bytes, _INPUTS))).hexdigest()
+    digest = _digest_of_inputs()
     if not stamp.is_file() or stamp.read_text() != digest:
         _build(installation)
         stamp.write_text(digest)
     return installation
 
 
+def _digest_of_inputs() -> str:
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    locks = [lock_path(name).read_text() for name in ("gpu", "image")]
+    return hashlib.sha256(json.dumps([str(ROOT), project, locks]).encode()).hexdigest()
+
+
 def _base_python(version: str) -> Path:
     """The pinned release runs on this Python, and any other on the Python of its own image."""
     if version == PINNED:
         return Path(sys.executable)
-    image = BASE_IMAGES.get(release_of(version), BASE_IMAGES[NEWEST_RELEASE])
-    return python_of(image.python)
+    return python_of(base_image(version).python)
 
 
 def _build(installation: Installation) -> None:

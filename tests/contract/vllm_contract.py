@@ -47,7 +47,7 @@ def test_the_wheel_under_check_is_the_one_imported() -> None:
     import vllm
 
     assert vllm.__version__ == load_facts().vllm_version == os.environ["CHECKED_VLLM_VERSION"]
-    assert Path(vllm.__file__).is_relative_to(os.environ["PYTHONPATH"])
+    assert Path(vllm.__file__).is_relative_to(os.environ["PYTHONPATH"].split(os.pathsep)[0])
 
 
 def test_every_engine_module_imports() -> None:

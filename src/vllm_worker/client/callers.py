@@ -5,22 +5,33 @@ import ipaddress
 import json
 import logging
 import re
-import time
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import NotRequired, TypedDict
 from urllib.parse import urlsplit
 
+import msgspec
 import requests
 
-from vllm_worker.client.rest import KEY_HINT, Json, api_key
+from vllm_worker.client.polling import polls
+from vllm_worker.client.rest import KEY_HINT, api_key
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
 
 logger = logging.getLogger(__name__)
 
 _RUNPOD, _LOCAL = "https://api.runpod.ai/v2", "http://127.0.0.1:8000/v2"
-_POLL_SECONDS, _NEWS_SECONDS = 0.25, 15
+_POLL_SECONDS = 0.25
+_STREAM_POLL_SECONDS = 0.02
+_NEWS_SECONDS = 15
 _WAITING = ("IN_QUEUE", "IN_PROGRESS")
+
+Body = dict[str, object]
+
+
+class _Job(TypedDict):
+    status: str
+    output: NotRequired[object]
+    error: NotRequired[object]
 
 
 def caller_for(endpoint: str, variables: Mapping[str, str], timeout: float) -> "Caller":
@@ -35,7 +46,8 @@ def caller_for(endpoint: str, variables: Mapping[str, str], timeout: float) -> "
     if not _is_loopback(url) and not (key and url.startswith("https://")):
         problem = "The key is sent only over https." if key else "There is no key."
         raise WorkerError(Code.UNAUTHORIZED, problem, KEY_HINT)
-    if queue := re.match(r".*?/v2/[^/]+", url):
+    queue = re.match(r".*?/v2/[^/]+", url)
+    if queue:
         return QueueCaller(queue[0], key, timeout)
     return Caller(url.removesuffix("/v1"), key, timeout)
 
@@ -48,7 +60,7 @@ def _is_loopback(url: str) -> bool:
 
 
 class Caller:
-    """For HTTP mode."""
+    """Calls a worker in HTTP mode, where each route is a path of the URL."""
 
     def __init__(self, url: str, key: str | None, timeout: float) -> None:
         self.url, self._timeout = url, timeout
@@ -56,18 +68,19 @@ class Caller:
         self._session.trust_env = not _is_loopback(url)
         self._session.headers["Authorization"] = f"Bearer {key or 'local'}"
 
-    def route(self, path: str, body: Json | None = None) -> Any:
+    def route(self, path: str, body: Body | None = None) -> object:
         for _ in self._waiting():
             try:
                 return self._send(path, body).json()
             except WorkerError as error:
                 if error.code != Code.STARTING:
                     raise
+        raise self._timed_out()
 
-    def openai(self, path: str, body: Json) -> Any:
+    def openai(self, path: str, body: Body) -> object:
         return self.route(path, body)
 
-    def token_counts(self, path: str, body: Json) -> Iterator[int]:
+    def token_counts(self, path: str, body: Body) -> Iterator[int]:
         """The tokens so far, as each part of a stream arrives."""
         options = {"include_usage": True, "continuous_usage_stats": True}
         with self._send(
@@ -78,24 +91,27 @@ class Caller:
                     yield _tokens_in(json.loads(line[6:]))
 
     def _waiting(self) -> Iterator[None]:
-        started = told = time.monotonic()
-        while (now := time.monotonic()) - started < self._timeout:
+        """Polls until the timeout, and logs now and then that it still waits."""
+        last_news = 0.0
+        for waited in polls(self._timeout, _POLL_SECONDS):
+            if waited - last_news > _NEWS_SECONDS:
+                logger.info("waiting for %.0f s%s", waited, self._state())
+                last_news = waited
             yield
-            if now - told > _NEWS_SECONDS:
-                logger.info("waiting for %.0f s%s", (told := now) - started, self._state())
-            time.sleep(_POLL_SECONDS)
+
+    def _timed_out(self) -> WorkerError:
         message = f"The endpoint gave no answer in {self._timeout:g} s{self._state()}."
         hint = "Read the workers' logs: they may lack a GPU or the image, or exit at start."
-        raise WorkerError(Code.REQUEST_TIMEOUT, message, hint, Blame.HOST)
+        return WorkerError(Code.REQUEST_TIMEOUT, message, hint, Blame.HOST)
 
     def _state(self) -> str:
         return ""
 
-    def _send(self, path: str, body: Json | None = None, **options: Any) -> requests.Response:
+    def _send(self, path: str, body: Body | None = None, stream: bool = False) -> requests.Response:
         method = "GET" if body is None else "POST"
         try:
             reply = self._session.request(
-                method, self.url + path, json=body, timeout=(15, self._timeout), **options
+                method, self.url + path, json=body, timeout=(15, self._timeout), stream=stream
             )
         except requests.RequestException as error:
             message = f"{self.url} cannot be reached ({type(error).__name__})."
@@ -109,30 +125,35 @@ class Caller:
 
 
 class QueueCaller(Caller):
-    def route(self, path: str, body: Json | None = None) -> Any:
+    """Calls a queue endpoint, where each request is a job."""
+
+    def route(self, path: str, body: Body | None = None) -> object:
         with self._job({"route": path, "body": body}) as job_id:
             for _ in self._waiting():
-                if (job := self._send(f"/status/{job_id}").json())["status"] not in _WAITING:
+                job = self._status(job_id)
+                if job["status"] not in _WAITING:
                     output = _output_of(job)
                     return output[0] if isinstance(output, list) and output else output
+            raise self._timed_out()
 
-    def openai(self, path: str, body: Json) -> Any:
+    def openai(self, path: str, body: Body) -> object:
         return self._send(f"/openai{path}", body).json()
 
-    def token_counts(self, path: str, body: Json) -> Iterator[int]:
+    def token_counts(self, path: str, body: Body) -> Iterator[int]:
         with self._job(body | {"stream": True}) as job_id:
-            deadline, status = time.monotonic() + self._timeout, _WAITING[0]
-            while status in _WAITING and time.monotonic() < deadline:
+            for _ in polls(self._timeout, _STREAM_POLL_SECONDS):
                 part = self._send(f"/stream/{job_id}").json()
-                if outputs := [chunk["output"] for chunk in part["stream"]]:
-                    yield max(map(_tokens_in, outputs))
-                else:
-                    time.sleep(0.02)
-                status = part["status"]
-            _output_of(self._send(f"/status/{job_id}").json())
+                if part["stream"]:
+                    yield max(_tokens_in(chunk["output"]) for chunk in part["stream"])
+                if part["status"] not in _WAITING:
+                    break
+            _output_of(self._status(job_id))
+
+    def _status(self, job_id: str) -> _Job:
+        return msgspec.convert(self._send(f"/status/{job_id}").json(), _Job)
 
     @contextlib.contextmanager
-    def _job(self, job_input: Json) -> Iterator[str]:
+    def _job(self, job_input: Body) -> Iterator[str]:
         job_id = self._send("/run", {"input": job_input}).json()["id"]
         try:
             yield job_id
@@ -149,16 +170,20 @@ class QueueCaller(Caller):
         return ""
 
 
-def _tokens_in(output: Any) -> int:
+def _tokens_in(output: object) -> int:
     if isinstance(output, str):  # NATIVE_STREAM_FORMAT=sse
-        return int(found[-1]) if (found := re.findall(r'"completion_tokens":(\d+)', output)) else 0
-    if error := output.get("error") or output.get("failure"):
+        counts = re.findall(r'"completion_tokens":(\d+)', output)
+        return int(counts[-1]) if counts else 0
+    if not isinstance(output, dict):
+        raise TypeError("a part of a stream is neither text nor an object")
+    error = output.get("error") or output.get("failure")
+    if error:
         raise _failure(json.dumps(error), "a failed stream")
     usage = output.get("usage") or {}
     return int(usage.get("output") or usage.get("completion_tokens") or 0)
 
 
-def _output_of(job: Json) -> Any:
+def _output_of(job: _Job) -> object:
     if job["status"] != "COMPLETED":
         raise _failure(str(job.get("error", "")), f"a job that is {job['status']}")
     return job.get("output")

@@ -1,119 +1,105 @@
-"""The body that creates an endpoint, and the one that brings an existing endpoint in line."""
+"""The request bodies that create an endpoint, or bring an existing one in line with its spec."""
 
 import json
-import time
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping
 
-from vllm_worker.client.rest import Json, NoAnswer, Rest
+import msgspec
+
+from vllm_worker.client.endpoint_spec import EndpointSpec, invalid_option
+from vllm_worker.client.rest import Endpoint, GpuSettings
 from vllm_worker.client.variables import shown
-from vllm_worker.codes import Code
-from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.vllm_facts.images import numbers_of
 
-CUDA = "13.0"  # that of the image's vLLM
-_WORKERS = {"min": 0, "max": 3, "idleTimeout": 10}
+_DEFAULT_WORKERS = {"min": 0, "max": 3, "idleTimeout": 10}
 _JOB_TIMEOUT_MS = 600_000
-_LOOKS_AFTER_A_LOST_REPLY = (0.5, 1, 2, 4, 8)
+# An update leaves these as the owner has set them in the console.
+_ONLY_AT_CREATION = ("name", "type", "scaling", "timeout")
 
 
-@dataclass(frozen=True, kw_only=True)
-class EndpointSpec:
-    """None leaves a value at its default, or as the endpoint has it."""
-
-    name: str
-    image: str
-    pools: list[str]
-    count: int
-    disk: int
-    env: dict[str, str]
-    balances_load: bool
-    concurrency: int
-    workers: dict[str, int]
-    volume: str | None
-    registry: str | None
-    cuda: str | None
-
-
-def find(rest: Rest, name: str) -> Json | None:
-    matches = [endpoint for endpoint in rest.endpoints() if endpoint.get("name") == name]
-    if len(matches) > 1:
-        ids = ", ".join(endpoint["id"] for endpoint in matches)
-        raise invalid_option(f"Several endpoints are named {name}: {ids}.", "Rename all but one.")
-    return matches[0] if matches else None
-
-
-def invalid_option(message: str, hint: str) -> WorkerError:
-    return WorkerError(Code.INVALID_SETTINGS, message, hint, Blame.DEPLOYMENT)
-
-
-def to_create(wishes: EndpointSpec) -> Json:
-    body: Json = {
-        "name": wishes.name,
+def to_create(spec: EndpointSpec) -> Endpoint:
+    body: Endpoint = {
+        "name": spec.name,
         "type": "QUEUE",
-        "image": wishes.image,
-        "gpu": {
-            "pools": wishes.pools,
-            "count": wishes.count,
-            "minCudaVersion": wishes.cuda or CUDA,
-        },
-        "disk": wishes.disk,
+        "image": spec.image,
+        "gpu": {"pools": spec.pools, "count": spec.gpu_count, "minCudaVersion": spec.cuda},
+        "disk": spec.disk_gb,
         "flashboot": "FLASHBOOT",
-        "workers": _workers(_WORKERS, wishes),
+        "workers": _workers(_DEFAULT_WORKERS, spec),
         "scaling": {"type": "QUEUE_DELAY", "queueDelay": 4},
         "timeout": _JOB_TIMEOUT_MS,
-        "env": wishes.env,
+        "env": spec.env,
     }
-    if wishes.balances_load:
-        body |= {"type": "LOAD_BALANCER", "args": "vllm-worker http"}
-        body["ports"] = [f"{wishes.env['PORT']}/http"]
-        body["scaling"] = {"type": "REQUEST_COUNT", "requestCount": wishes.concurrency}
-    extras = {"networkVolumes": wishes.volume and [wishes.volume], "registry": wishes.registry}
-    return body | {name: value for name, value in extras.items() if value}
+    if spec.balances_load:
+        body["type"] = "LOAD_BALANCER"
+        body["args"] = "vllm-worker http"
+        body["ports"] = [f"{spec.env['PORT']}/http"]
+        body["scaling"] = {"type": "REQUEST_COUNT", "requestCount": spec.concurrency}
+    if spec.volume:
+        body["networkVolumes"] = [spec.volume]
+    if spec.registry:
+        body["registry"] = spec.registry
+    return body
 
 
-def to_update(wishes: EndpointSpec, existing: Json) -> Json:
-    """Only what differs. What the owner tuned in the console and no flag names stays."""
-    wanted = to_create(wishes)
+def to_update(spec: EndpointSpec, existing: Endpoint) -> Endpoint:
+    """The fields that differ. What the owner set in the console stays unless a flag names it."""
+    wanted = to_create(spec)
     if existing.get("type", wanted["type"]) != wanted["type"]:
-        message = f"{wishes.name} is of the type {existing['type']}, which RunPod cannot change."
+        message = f"{spec.name} is of the type {existing['type']}, which RunPod cannot change."
         raise invalid_option(message, "Use another --name, or leave --load-balancer out.")
-    for name in ("name", "type", "scaling", "timeout"):
-        del wanted[name]
     if existing.get("flashboot", "OFF") != "OFF":
         del wanted["flashboot"]
-    gpu = existing.get("gpu") or {}
-    if not wishes.cuda and (gpu.get("minCudaVersion") or gpu.get("allowedCudaVersions")):
-        del wanted["gpu"]["minCudaVersion"]
-    elif gpu.get("allowedCudaVersions"):  # the two exclude each other
-        wanted["gpu"]["allowedCudaVersions"] = []
-    wanted["workers"] = _workers(existing.get("workers") or {}, wishes)
+    wanted["workers"] = _workers(existing.get("workers") or {}, spec)
 
-    def differs(name: str) -> bool:
-        if name == "gpu":
-            return any(gpu.get(key) != value for key, value in wanted[name].items())
-        return bool(wanted[name] != existing.get(name))
+    old_gpu = existing.get("gpu") or {}
+    gpu = _cuda_change(spec, old_gpu)
+    gpu.update({"pools": spec.pools, "count": spec.gpu_count})
+    wanted["gpu"] = gpu
+    if all(old_gpu.get(key) == value for key, value in gpu.items()):
+        del wanted["gpu"]
 
-    return {name: value for name, value in wanted.items() if differs(name)}
+    changed = {
+        name: value
+        for name, value in wanted.items()
+        if name not in _ONLY_AT_CREATION and value != existing.get(name)
+    }
+    return msgspec.convert(changed, Endpoint)
 
 
-def _workers(base: dict[str, int], wishes: EndpointSpec) -> dict[str, int]:
-    workers = base | wishes.workers
-    if workers.get("min", 0) > workers.get("max", workers.get("min", 0)):
-        message = (
-            f"The least number of workers, {workers['min']}, is above the most, {workers['max']}."
-        )
+def _cuda_change(spec: EndpointSpec, old: GpuSettings) -> GpuSettings:
+    """Shuts out the hosts that are too old for the image, and keeps a stricter limit."""
+    needed = numbers_of(spec.cuda)
+    allowed = old.get("allowedCudaVersions") or []
+    minimum = old.get("minCudaVersion")
+    if not spec.replaces_cuda:
+        new_enough = [version for version in allowed if numbers_of(version) >= needed]
+        if new_enough:
+            return {} if new_enough == allowed else {"allowedCudaVersions": new_enough}
+        if not allowed and minimum and numbers_of(minimum) >= needed:
+            return {}
+    if allowed:  # RunPod does not take a list and a minimum together
+        return {"minCudaVersion": spec.cuda, "allowedCudaVersions": []}
+    return {"minCudaVersion": spec.cuda}
+
+
+def _workers(base: Mapping[str, int | None], spec: EndpointSpec) -> dict[str, int | None]:
+    workers = {**base, **spec.workers}
+    least, most = workers.get("min"), workers.get("max")
+    if least is not None and most is not None and least > most:
+        message = f"The least number of workers, {least}, is above the most, {most}."
         raise invalid_option(message, "Raise --max-workers.")
     return workers
 
 
-def differences(change: Json, existing: Json) -> Iterator[str]:
+def differences(change: Endpoint, existing: Endpoint) -> Iterator[str]:
+    """One line for each value that `change` alters, with secrets masked."""
     for name, new in change.items():
         old = existing.get(name)
         if not isinstance(new, dict):
             yield f"{name}: {_text(old)} -> {_text(new)}"
             continue
-        old = old or {}
+        old = old if isinstance(old, dict) else {}
+        # RunPod replaces `env` whole, so a variable that the change lacks is removed.
         for key in sorted(new.keys() | old.keys() if name == "env" else new):
             if old.get(key) != new.get(key):
                 variable = key if name == "env" else None
@@ -121,21 +107,8 @@ def differences(change: Json, existing: Json) -> Iterator[str]:
                 yield f"{name}.{key}: {before} -> {after}"
 
 
-def _text(value: Any, variable: str | None = None) -> str:
+def _text(value: object, variable: str | None = None) -> str:
     if value is None:
         return "(unset)"
     text = value if isinstance(value, str) else json.dumps(value)
     return shown(variable, text) if variable else text
-
-
-def create_once(rest: Rest, body: Json) -> Json:
-    """After a lost reply it looks for the endpoint: a second request could make a second one."""
-    try:
-        return rest.create(body)
-    except NoAnswer as error:
-        for pause in _LOOKS_AFTER_A_LOST_REPLY:
-            time.sleep(pause)
-            if made := find(rest, body["name"]):
-                return made
-        hint = "Run this again in a minute. It will create the endpoint only if there is none."
-        raise error.copy(hint=hint) from None

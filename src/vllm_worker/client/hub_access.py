@@ -5,18 +5,19 @@ from urllib.parse import quote
 
 import requests
 
-from vllm_worker.client.model import Model
+from vllm_worker.client.model_profile import ModelProfile
 from vllm_worker.store import HubRepo
 
 logger = logging.getLogger(__name__)
 
 
-def repos_that_need_a_token(model: Model) -> list[str]:
-    """Asks the Hub for one file of each repo, as a stranger."""
+def repos_that_need_a_token(model: ModelProfile) -> list[str]:
+    """Asks the Hub for one file of each repo, with no token."""
     hub = (model.settings.variables.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
     closed = []
     for inventory in model.inventories.values():
-        if not isinstance(repo := inventory.reference, HubRepo):
+        repo = inventory.reference
+        if not isinstance(repo, HubRepo):
             continue
         name = next(iter(inventory.findings.weights), "tokenizer_config.json")
         path = "/".join(filter(None, (repo.subfolder, name)))

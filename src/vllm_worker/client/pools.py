@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from vllm_worker.client.rest import Rest, api_key
+from vllm_worker.client.rest import RestClient, api_key
 from vllm_worker.errors import WorkerError
 
 _DATE = "August 2026"
@@ -45,8 +45,10 @@ class Prices:
 def find_prices(variables: Mapping[str, str]) -> Prices:
     why = "set RUNPOD_API_KEY for today's"
     try:
-        if key := api_key(variables):
-            if pools := _from_catalogue(Rest(key, variables)):
+        key = api_key(variables)
+        if key:
+            pools = _from_catalogue(RestClient(key, variables))
+            if pools:
                 return Prices(pools, "RunPod's catalogue, today")
             why = "RunPod's catalogue has no serverless prices"
     except WorkerError as error:
@@ -55,12 +57,13 @@ def find_prices(variables: Mapping[str, str]) -> Prices:
     return Prices(pools, f"a table of {_DATE} ({why})")
 
 
-def _from_catalogue(rest: Rest) -> list[Pool]:
-    """A worker may get any card of its pool, so the smallest and the dearest count."""
+def _from_catalogue(rest: RestClient) -> list[Pool]:
+    """A worker may get any card of its pool, so the smallest and most expensive ones count."""
     pools: dict[str, Pool] = {}
     for gpu in rest.gpus():
-        name, price = gpu.get("pool"), (gpu.get("price") or {}).get("serverless")
-        if name and price and gpu.get("memory") and gpu.get("manufacturer", "NVIDIA") == "NVIDIA":
-            known = pools.get(name, Pool(name, gpu["memory"], price))
-            pools[name] = Pool(name, min(known.gb, gpu["memory"]), max(known.usd_per_hour, price))
+        name, memory = gpu.get("pool"), gpu.get("memory")
+        price = (gpu.get("price") or {}).get("serverless")
+        if name and price and memory and gpu.get("manufacturer", "NVIDIA") == "NVIDIA":
+            known = pools.get(name, Pool(name, memory, price))
+            pools[name] = Pool(name, min(known.gb, memory), max(known.usd_per_hour, price))
     return list(pools.values())

@@ -1,30 +1,114 @@
-"""RunPod's REST API, version 2."""
+"""A client for RunPod's REST API, version 2."""
 
 import logging
-import time
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Required, TypedDict, TypeVar
 from urllib.parse import quote
 
+import msgspec
 import requests
+from requests.adapters import HTTPAdapter
+from urllib3 import Retry
 
+from vllm_worker.client.polling import polls
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.system.variable_text import usable_variables
 
 logger = logging.getLogger(__name__)
 
-Json = dict[str, Any]
+T = TypeVar("T")
 
 _URL = "https://api.runpod.io/v2"
-_ATTEMPTS = 5
-_LONGEST_WAIT = 120
-_PAUSE_SECONDS = 1.0
+_TIMEOUT_SECONDS = 60
+_LONGEST_WAIT_SECONDS = 120
+_TOO_MANY_REQUESTS = 429
 KEY_HINT = "Set RUNPOD_API_KEY to a key from the console's settings, with access to Serverless."
 
 
+class GpuSettings(TypedDict, total=False):
+    pools: list[str] | None
+    count: int | None
+    minCudaVersion: str | None
+    allowedCudaVersions: list[str] | None
+
+
+class Endpoint(TypedDict, total=False):
+    """The fields of an endpoint that `deploy` reads or writes, by the API's names."""
+
+    id: str
+    name: str
+    type: str
+    image: str | None
+    args: str | None
+    ports: list[str] | None
+    registry: str | None
+    gpu: GpuSettings | None
+    disk: int | None
+    flashboot: str
+    workers: dict[str, int | None] | None
+    scaling: object
+    timeout: int | None
+    env: dict[str, str] | None
+    networkVolumes: list[str] | None
+    requestUrls: dict[str, str | None] | None
+
+
+class _GpuPrice(TypedDict, total=False):
+    serverless: float | None
+
+
+class CatalogueGpu(TypedDict, total=False):
+    pool: str | None
+    memory: int | None
+    manufacturer: str | None
+    price: _GpuPrice | None
+
+
+class _Catalogue(TypedDict, total=False):
+    gpus: list[CatalogueGpu] | None
+
+
+class _Pagination(TypedDict, total=False):
+    hasNextPage: bool | None
+    nextCursor: str | None
+
+
+class _Page(TypedDict, total=False):
+    endpoints: Required[list[dict[str, object]]]
+    pagination: _Pagination | None
+
+
 class NoAnswer(WorkerError):
-    """The request may or may not have been carried out."""
+    """RunPod gave no usable reply, so the request may or may not have been carried out."""
+
+
+class _RetryPolicy(Retry):
+    def is_retry(self, method: str, status_code: int, has_retry_after: bool = False) -> bool:
+        # A request that met the rate limit was not carried out, so even a POST is safe to repeat.
+        is_limited = status_code == _TOO_MANY_REQUESTS
+        return is_limited or super().is_retry(method, status_code, has_retry_after)
+
+    def parse_retry_after(self, retry_after: str) -> float:
+        seconds = super().parse_retry_after(retry_after)
+        if seconds > _LONGEST_WAIT_SECONDS:
+            message = f"RunPod asks for a wait of {seconds:.0f} s."
+            hint = f"Run this again in {seconds:.0f} seconds."
+            raise WorkerError(Code.RUNPOD_REFUSED, message, hint, status=_TOO_MANY_REQUESTS)
+        logger.info("RunPod asks for a wait of %d s", seconds)
+        return seconds
+
+
+# POST is left out: once it may have arrived, a second one could create a second endpoint.
+_RETRIES = _RetryPolicy(
+    total=4,
+    other=0,
+    redirect=False,
+    allowed_methods={"GET", "PATCH"},
+    status_forcelist=range(500, 600),
+    backoff_factor=1,
+    raise_on_status=False,
+)
 
 
 def api_key(variables: Mapping[str, str]) -> str | None:
@@ -34,91 +118,103 @@ def api_key(variables: Mapping[str, str]) -> str | None:
     return key or None
 
 
-class Rest:
+class RestClient:
     def __init__(self, key: str, variables: Mapping[str, str]) -> None:
         given = usable_variables(variables).get("RUNPOD_REST_URL", _URL).strip().rstrip("/")
         self._url = given.removesuffix("/v2") + "/v2"
         self._session = requests.Session()
         self._session.headers["Authorization"] = f"Bearer {key}"
+        self._session.mount(f"{self._url}/serverless", HTTPAdapter(max_retries=_RETRIES))
 
-    def gpus(self) -> list[Json]:
-        """One quick try, since a table can stand in."""
-        query = {"include": "AVAILABILITY", "product": "SERVERLESS"}
-        reply = self._send("GET", "/catalog/gpus", params=query, timeout=1.5)
-        return list(_read(reply).get("gpus") or ())
+    def gpus(self) -> list[CatalogueGpu]:
+        """Asks once and briefly, because the caller has a table of prices to fall back on."""
+        path = "/catalog/gpus?include=AVAILABILITY&product=SERVERLESS"
+        return _as(_Catalogue, self._call("GET", path, timeout=1.5)).get("gpus") or []
 
-    def endpoints(self) -> Iterator[Json]:
-        query: Json = {}
-        seen = set()
-        while True:
-            page = self._call("GET", "/serverless", params=query)
-            if not isinstance(page.get("endpoints"), list):
-                raise _failed("its reply has no list of endpoints")
-            yield from page["endpoints"]
-            paging = page.get("pagination") or {}
-            if not paging.get("hasNextPage"):
-                return
-            if not (cursor := paging.get("nextCursor")) or cursor in seen:
-                raise _failed("its pages do not end")
-            seen.add(cursor)
-            query = {"cursor": cursor}
+    def endpoints_named(self, name: str) -> list[Endpoint]:
+        return [_as_endpoint(each) for each in self._endpoints() if each.get("name") == name]
 
-    def create(self, body: Json) -> Json:
-        """Never repeated once it may have arrived."""
-        return self._call("POST", "/serverless", json=body)
-
-    def update(self, endpoint_id: str, body: Json) -> Json:
-        return self._call("PATCH", f"/serverless/{quote(endpoint_id, safe='')}", json=body)
-
-    def _call(self, method: str, path: str, **options: Any) -> Json:
-        for attempt in range(1, _ATTEMPTS):
-            try:
-                reply = self._send(method, path, timeout=60, **options)
-                if reply.status_code != 429:
-                    return _read(reply)
-            except NoAnswer:
-                if method == "POST":
-                    raise
-                time.sleep(_PAUSE_SECONDS * attempt)
-                continue
-            told = reply.headers.get("Retry-After", "")
-            if (seconds := int(told) if told.isdecimal() else 2**attempt) > _LONGEST_WAIT:
-                return _read(reply)
-            logger.info("RunPod asks for a wait of %d s", seconds)
-            time.sleep(seconds)
-        return _read(self._send(method, path, timeout=60, **options))
-
-    def _send(self, method: str, path: str, **options: Any) -> requests.Response:
+    def create(self, body: Endpoint) -> Endpoint:
+        """If the reply is lost, this looks for the new endpoint and does not ask for another."""
         try:
-            return self._session.request(method, self._url + path, allow_redirects=False, **options)
+            return _as_endpoint(self._call("POST", "/serverless", body))
+        except NoAnswer as error:
+            for _ in polls(timeout=15, pause=3):
+                for endpoint in self.endpoints_named(body["name"]):
+                    return endpoint
+            hint = "Run this again in a minute. It will create the endpoint only if there is none."
+            raise error.copy(hint=hint) from None
+
+    def update(self, endpoint_id: str, body: Endpoint) -> Endpoint:
+        path = f"/serverless/{quote(endpoint_id, safe='')}"
+        return _as(Endpoint, self._call("PATCH", path, body))
+
+    def _endpoints(self) -> Iterator[dict[str, object]]:
+        path = "/serverless"
+        cursors = set()
+        while True:
+            page = _as(_Page, self._call("GET", path))
+            yield from page["endpoints"]
+            pagination = page.get("pagination") or {}
+            if not pagination.get("hasNextPage"):
+                return
+            cursor = pagination.get("nextCursor")
+            if not cursor or cursor in cursors:
+                raise _no_answer("its pages do not end")
+            cursors.add(cursor)
+            path = f"/serverless?cursor={quote(cursor, safe='')}"
+
+    def _call(
+        self, method: str, path: str, body: object = None, timeout: float = _TIMEOUT_SECONDS
+    ) -> object:
+        try:
+            reply = self._session.request(
+                method, self._url + path, json=body, timeout=timeout, allow_redirects=False
+            )
         except requests.RequestException as error:
-            raise _failed(f"{type(error).__name__} from {self._url}") from None
+            raise _no_answer(f"{type(error).__name__} from {self._url}") from None
+        if reply.status_code >= 300:
+            raise _error_in(reply)
+        try:
+            return reply.json()
+        except ValueError:
+            raise _no_answer(f"its reply (HTTP {reply.status_code}) is no JSON object") from None
 
 
-def _failed(cause: str) -> NoAnswer:
+def _as(shape: type[T], reply: object) -> T:
+    try:
+        return msgspec.convert(reply, shape, strict=False)
+    except msgspec.ValidationError as error:
+        raise _no_answer(f"its reply has an unexpected form ({error})") from None
+
+
+def _as_endpoint(reply: object) -> Endpoint:
+    endpoint = _as(Endpoint, reply)
+    if "id" not in endpoint:
+        raise _no_answer("its reply has no id for the endpoint")
+    return endpoint
+
+
+def _no_answer(cause: str) -> NoAnswer:
     hint = "Check the network and RUNPOD_REST_URL, and run this again."
     return NoAnswer(Code.RUNPOD_UNREACHABLE, f"RunPod's API failed: {cause}.", hint, Blame.HOST)
 
 
-def _read(reply: requests.Response) -> Json:
+def _error_in(reply: requests.Response) -> WorkerError:
     status = reply.status_code
     try:
-        body = dict(reply.json())
+        problem = dict(reply.json())
     except (ValueError, TypeError):
-        if status < 400:
-            raise _failed(f"its reply (HTTP {status}) is no JSON object") from None
-        body = {}
-    if status < 300:
-        return body
-    said = "; ".join(map(str, filter(None, (body.get("detail"), *(body.get("errors") or ())))))
-    cause = f"HTTP {status}" + (f": {said[:1500]}" if said else "")
-    if status >= 500:
-        raise _failed(cause)
+        problem = {}
+    details = [problem.get("detail"), *(problem.get("errors") or ())]
+    explanation = "; ".join(str(detail) for detail in details if detail)
+    cause = f"HTTP {status}: {explanation[:1500]}" if explanation else f"HTTP {status}"
+    if status >= 500 or status < 400:
+        return _no_answer(cause)
     if status in (401, 403):
-        raise WorkerError(Code.UNAUTHORIZED, f"RunPod refused the key ({cause}).", KEY_HINT)
+        return WorkerError(Code.UNAUTHORIZED, f"RunPod refused the key ({cause}).", KEY_HINT)
     hint = "Correct what it names. Nothing was changed."
-    if status == 429:
+    if status == _TOO_MANY_REQUESTS:
         hint = f"Run this again in {reply.headers.get('Retry-After', 'some')} seconds."
-    raise WorkerError(
-        Code.RUNPOD_REFUSED, f"RunPod refused the request ({cause}).", hint, status=status
-    )
+    message = f"RunPod refused the request ({cause})."
+    return WorkerError(Code.RUNPOD_REFUSED, message, hint, status=status)

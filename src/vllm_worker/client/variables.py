@@ -9,8 +9,8 @@ from vllm_worker.settings.load import settable_variables
 from vllm_worker.system.variable_text import usable_variables
 from vllm_worker.vllm_facts.facts import Facts
 
-# In a shell these speak of that machine, or are secrets. They go only when named.
-THIS_MACHINES = frozenset(
+# In a shell, these describe that machine or hold secrets. They are sent only if --env names them.
+_LOCAL_ONLY = frozenset(
     {"BASE_PATH", "LOCAL_CACHE_DIR", "DOWNLOAD_DIR", "HANDLER_FILE", "VLLM_CONFIG_FILE"}
     | {"HOST", "PORT", "PORT_HEALTH", "API_KEY", "VLLM_API_KEY", "LOG_LEVEL"}
     | {"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}
@@ -21,8 +21,7 @@ _RUNPOD_SECRET = re.compile(r"\{\{ *RUNPOD_SECRET_\w+ *\}\}")
 def workers_variables(environ: Mapping[str, str], facts: Facts) -> dict[str, str]:
     given = usable_variables(environ)
     return {
-        name: given[name]
-        for name in sorted(given.keys() & settable_variables(facts) - THIS_MACHINES)
+        name: given[name] for name in sorted(given.keys() & settable_variables(facts) - _LOCAL_ONLY)
     }
 
 
@@ -31,7 +30,7 @@ def for_checking_here(variables: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value
         for name, value in variables.items()
-        if not _RUNPOD_SECRET.search(value) and (name not in THIS_MACHINES or name == "HF_TOKEN")
+        if not _RUNPOD_SECRET.search(value) and (name not in _LOCAL_ONLY or name == "HF_TOKEN")
     }
 
 
@@ -40,7 +39,7 @@ def shown(name: str, value: str) -> str:
 
 
 def without_secrets(text: str, variables: Mapping[str, str]) -> str:
-    """For what an API says back, which may quote the request."""
+    """Masks the secret variables in an error from RunPod, which may quote the request."""
     for name, value in variables.items():
         if value and shown(name, value) != value:
             for spelling in (value, json.dumps(value)[1:-1]):

@@ -7,10 +7,11 @@ import json
 import time
 import wave
 from collections.abc import Iterator
-from typing import Any
+from typing import NotRequired, TypedDict
 
-from vllm_worker.client.callers import Caller, caller_for
-from vllm_worker.client.rest import Json
+import msgspec
+
+from vllm_worker.client.callers import Body, Caller, caller_for
 from vllm_worker.codes import Code
 from vllm_worker.errors import WorkerError
 from vllm_worker.jobs.request import AUDIO, CHAT, COMPLETIONS
@@ -18,9 +19,33 @@ from vllm_worker.system import environment
 
 _FORMAT_VERSION = 1
 _STREAMED_TOKENS = 128
+_UNEXPECTED_REPLY = (
+    msgspec.ValidationError,
+    LookupError,
+    TypeError,
+    ValueError,
+    AttributeError,
+    OSError,
+)
 _EXAMPLES = """examples:
   vllm-worker check abc123xyz                        # with RUNPOD_API_KEY set
   vllm-worker check http://127.0.0.1:8000/v2/local   # what `vllm-worker serve` runs"""
+
+Report = dict[str, object]
+
+
+class _Startup(TypedDict):
+    seconds: float
+    phases: dict[str, float]
+    cache: object
+
+
+class _WorkerStatus(TypedDict):
+    model: str
+    context_length: int
+    startup: dict[str, object]
+    routes: NotRequired[list[str] | None]
+    has_chat_template: NotRequired[bool | None]
 
 
 def main(argv: list[str]) -> int:
@@ -36,7 +61,7 @@ def main(argv: list[str]) -> int:
     )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     arguments = parser.parse_args(argv)
-    report: Json = {"format_version": _FORMAT_VERSION, "ok": False, "error": None}
+    report: Report = {"format_version": _FORMAT_VERSION, "ok": False, "error": None}
     try:
         caller = caller_for(arguments.endpoint, environment.read(), arguments.timeout)
         for line in _check(caller, report):
@@ -52,20 +77,22 @@ def main(argv: list[str]) -> int:
     return int(not report["ok"])
 
 
-def _check(caller: Caller, report: Json) -> Iterator[str]:
+def _check(caller: Caller, report: Report) -> Iterator[str]:
     try:
         yield from _steps(caller, report)
-    except (LookupError, TypeError, ValueError, AttributeError, OSError) as error:
+    except _UNEXPECTED_REPLY as error:
         message = f"The endpoint's replies are not the stock handler's ({type(error).__name__})."
         hint = "If it runs a handler of your own, or another image, send it a job of its own kind."
         raise WorkerError(Code.HANDLER_ERROR, message, hint) from None
 
 
-def _steps(caller: Caller, report: Json) -> Iterator[str]:
+def _steps(caller: Caller, report: Report) -> Iterator[str]:
     started = time.monotonic()
-    status = caller.route("/worker/status")
-    start = status["startup"]
-    report |= {"model": status["model"], "first_reply_seconds": _since(started), "startup": start}
+    status = msgspec.convert(caller.route("/worker/status"), _WorkerStatus)
+    start = msgspec.convert(status["startup"], _Startup)
+    report["model"] = status["model"]
+    report["first_reply_seconds"] = _since(started)
+    report["startup"] = status["startup"]
     phases = ", ".join(f"{name} {seconds:.1f}" for name, seconds in start["phases"].items())
     yield f"model:        {status['model']}, context {status['context_length']:,} tokens"
     yield f"first reply:  after {report['first_reply_seconds']:.1f} s"
@@ -89,10 +116,10 @@ def _steps(caller: Caller, report: Json) -> Iterator[str]:
     yield "The endpoint works."
 
 
-def _request_for(status: Json) -> tuple[str, Json]:
+def _request_for(status: _WorkerStatus) -> tuple[str, Body]:
     routes = status.get("routes") or [CHAT, COMPLETIONS]
-    chat = {"messages": [{"role": "user", "content": "Tell me a story."}], "max_tokens": 16}
-    requests: dict[str, Any] = {
+    chat: Body = {"messages": [{"role": "user", "content": "Tell me a story."}], "max_tokens": 16}
+    requests: dict[str, Body | None] = {
         AUDIO[0]: {"file": _silence(), "language": "en", "max_completion_tokens": 8},
         CHAT: chat if status.get("has_chat_template", True) else None,
         COMPLETIONS: {"prompt": "Once upon a time", "max_tokens": 16},
@@ -106,16 +133,19 @@ def _request_for(status: Json) -> tuple[str, Json]:
 
 
 def _silence() -> str:
-    with wave.open(file := io.BytesIO(), "wb") as sound:
+    file = io.BytesIO()
+    with wave.open(file, "wb") as sound:
         sound.setparams((1, 2, 16000, 0, "NONE", ""))
         sound.writeframes(bytes(16000))
     return base64.b64encode(file.getvalue()).decode()
 
 
-def _time_a_stream(caller: Caller, path: str, body: Json) -> Json:
+def _time_a_stream(caller: Caller, path: str, body: Body) -> dict[str, float]:
     started = time.monotonic()
     marks = [(time.monotonic() - started, count) for count in caller.token_counts(path, body)]
-    (first, early), (last, _), total = marks[0], marks[-1], max(count for _, count in marks)
+    first, early = marks[0]
+    last = marks[-1][0]
+    total = max(count for _, count in marks)
     # A quick worker may have finished before the first poll.
     speed = (total - early) / (last - first) if total > early and last > first else total / last
     return {"first_token_seconds": round(first, 3), "tokens_per_second": round(speed, 1)}

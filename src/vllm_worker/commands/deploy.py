@@ -3,13 +3,13 @@
 import argparse
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from vllm_worker.client import endpoint_body
-from vllm_worker.client.endpoint_body import EndpointSpec
-from vllm_worker.client.endpoint_spec import wishes_for
+from vllm_worker.client.deployment import Deployment, prepare_deployment
+from vllm_worker.client.endpoint_spec import EndpointSpec, invalid_option
 from vllm_worker.client.pools import Prices, find_prices
-from vllm_worker.client.rest import KEY_HINT, Json, Rest, api_key
+from vllm_worker.client.rest import KEY_HINT, Endpoint, RestClient, api_key
 from vllm_worker.client.variables import shown, without_secrets
 from vllm_worker.codes import Code
 from vllm_worker.commands.deploy_options import parse_options
@@ -24,7 +24,7 @@ import openai
 client = openai.OpenAI(base_url={url}, api_key=os.environ["RUNPOD_API_KEY"])
 model = client.models.list().data[0].id
 """
-_ASK = {
+_SAMPLE_CALLS = {
     "chat": """messages = [{"role": "user", "content": "Hello"}]
 reply = client.chat.completions.create(model=model, messages=messages, max_tokens=200)
 print(reply.choices[0].message.content)""",
@@ -34,56 +34,64 @@ print(reply.choices[0].message.content)""",
 
 
 def main(argv: list[str]) -> int:
-    options, environ = parse_options(argv), environment.read()
-    rest = Rest(key, environ) if (key := api_key(environ)) else None
-    existing = endpoint_body.find(rest, options.name) if rest else None
+    options = parse_options(argv)
+    environ = environment.read()
+    key = api_key(environ)
+    rest = RestClient(key, environ) if key else None
+    endpoint = _find_endpoint(rest, options.name) if rest else Endpoint()
     prices = find_prices(environ)
-    wishes, use, notes = wishes_for(options, environ, existing, prices)
-    body = (
-        endpoint_body.to_update(wishes, existing) if existing else endpoint_body.to_create(wishes)
-    )
-    if existing and not body:
-        print(f"{wishes.name} is as asked already.")
+    deployment = prepare_deployment(options, environ, endpoint, prices)
+    spec = deployment.spec
+    body = endpoint_body.to_update(spec, endpoint) if endpoint else endpoint_body.to_create(spec)
+    if not body:
+        print(f"{spec.name} is as asked already.")
     else:
-        workers = body.get("workers") or (existing or {}).get("workers") or {}
-        print(*_request(body, existing), "", *notes, *_cost(wishes, workers, prices), sep="\n")
+        print(*_preview(body, endpoint), "", *deployment.notes, sep="\n")
+        print(*_cost(spec, body.get("workers") or endpoint.get("workers") or {}, prices), sep="\n")
         if rest is None:
             raise WorkerError(Code.UNAUTHORIZED, "There is no key, so nothing was sent.", KEY_HINT)
         if not _is_confirmed(options):
             print("Nothing was changed. --yes goes ahead without asking.", file=sys.stderr)
             return 1
-        existing = _send(rest, body, existing, wishes)
-    assert existing
-    print(f"\nEndpoint id: {existing['id']}", *_next_steps(existing, wishes, use), sep="\n")
+        endpoint = _send(rest, body, endpoint, spec)
+    print(f"\nEndpoint id: {endpoint['id']}", *_next_steps(endpoint, deployment), sep="\n")
     return 0
 
 
-def _send(rest: Rest, body: Json, existing: Json | None, wishes: EndpointSpec) -> Json:
+def _find_endpoint(rest: RestClient, name: str) -> Endpoint:
+    """The endpoint of that name, or an empty one if there is none."""
+    matches = rest.endpoints_named(name)
+    if len(matches) > 1:
+        ids = ", ".join(endpoint["id"] for endpoint in matches)
+        raise invalid_option(f"Several endpoints are named {name}: {ids}.", "Rename all but one.")
+    return matches[0] if matches else Endpoint()
+
+
+def _send(rest: RestClient, body: Endpoint, existing: Endpoint, spec: EndpointSpec) -> Endpoint:
     try:
         if existing:
             return existing | rest.update(existing["id"], body)
-        return endpoint_body.create_once(rest, body)
+        return rest.create(body)
     except WorkerError as error:
-        message = without_secrets(error.message, wishes.env)
-        raise error.copy(message=message) from None
+        raise error.copy(message=without_secrets(error.message, spec.env)) from None
 
 
-def _request(body: Json, existing: Json | None) -> Iterator[str]:
+def _preview(body: Endpoint, existing: Endpoint) -> Iterator[str]:
     if existing:
         yield f"PATCH /v2/serverless/{existing['id']} changes {existing['name']}:"
         yield from (f"  {line}" for line in endpoint_body.differences(body, existing))
         return
     yield "POST /v2/serverless"
-    env = {name: shown(name, value) for name, value in body["env"].items()}
-    yield json.dumps(body | {"env": env}, indent=2, ensure_ascii=False)
+    env = {name: shown(name, value) for name, value in (body["env"] or {}).items()}
+    yield json.dumps({**body, "env": env}, indent=2, ensure_ascii=False)
 
 
-def _cost(wishes: EndpointSpec, workers: Json, prices: Prices) -> Iterator[str]:
-    each = sorted(wishes.count * p.usd_per_hour for p in prices.pools if p.name in wishes.pools)
-    if len(each) < len(wishes.pools):
+def _cost(spec: EndpointSpec, workers: Mapping[str, int | None], prices: Prices) -> Iterator[str]:
+    each = sorted(spec.gpu_count * p.usd_per_hour for p in prices.pools if p.name in spec.pools)
+    if len(each) < len(spec.pools):
         yield f"The cost is not known: a pool is not in {prices.source}."
         return
-    least, most = workers.get("min", 0), workers.get("max", 0)
+    least, most = workers.get("min") or 0, workers.get("max") or 0
     span = " to ".join(dict.fromkeys(f"${price:.2f}" for price in (each[0], each[-1])))
     yield f"A worker costs {span} an hour while it starts, runs or waits for its idle timeout."
     yield f"With all {most} running: up to ${most * each[-1]:,.2f} an hour."
@@ -104,13 +112,14 @@ def _is_confirmed(options: argparse.Namespace) -> bool:
         return False
 
 
-def _next_steps(made: Json, wishes: EndpointSpec, use: str) -> Iterator[str]:
-    urls = made.get("requestUrls") or {}
-    if wishes.balances_load:
-        target = urls.get("base", f"https://{made['id']}.api.runpod.ai").rstrip("/")
+def _next_steps(endpoint: Endpoint, deployment: Deployment) -> Iterator[str]:
+    urls = endpoint.get("requestUrls") or {}
+    if deployment.spec.balances_load:
+        target = (urls.get("base") or f"https://{endpoint['id']}.api.runpod.ai").rstrip("/")
         base = f"{target}/v1"
     else:
-        target, run = made["id"], urls.get("run", f"https://api.runpod.ai/v2/{made['id']}/run")
+        target = endpoint["id"]
+        run = urls.get("run") or f"https://api.runpod.ai/v2/{target}/run"
         base = f"{run.removesuffix('/run')}/openai/v1"
     yield f"Check it with: vllm-worker check {target}\nOr call it from Python:"
-    yield _SNIPPET.format(url=json.dumps(base)) + _ASK[use]
+    yield _SNIPPET.format(url=json.dumps(base)) + _SAMPLE_CALLS[deployment.use]

@@ -3,7 +3,9 @@
 import argparse
 import re
 
+from vllm_worker.client.image_contents import release_option
 from vllm_worker.system import environment
+from vllm_worker.vllm_facts.images import DEFAULT_RELEASE, NEWEST_RELEASE
 
 _EXAMPLES = """examples:
   vllm-worker deploy Qwen/Qwen3-8B --image you/vllm-worker:1 --name qwen
@@ -52,7 +54,19 @@ def parse_options(argv: list[str]) -> argparse.Namespace:
     )
     add("--gpus", type=_positive, metavar="N", help="GPUs for each worker (default: as planned)")
     add("--disk", type=_positive, metavar="GB", help="the container disk (default: as planned)")
-    add("--cuda", type=_version, metavar="VERSION", help="the oldest that the image runs on")
+    add(
+        "--vllm",
+        type=release_option,
+        metavar="RELEASE",
+        help="the VLLM_VERSION that the image was built with "
+        f"(default: from a tag such as 1-vllm{NEWEST_RELEASE}, or else {DEFAULT_RELEASE})",
+    )
+    add(
+        "--cuda",
+        type=_version,
+        metavar="VERSION",
+        help="the oldest CUDA version that a host may have (default: what that vLLM needs)",
+    )
     add("--registry", type=_text, metavar="ID", help="RunPod's credential for a private image")
     return parser.parse_args(argv)
 

@@ -29,8 +29,9 @@ def main(argv: list[str]) -> int:
         raise WorkerError(Code.VLLM_UNSUPPORTED, "vLLM runs on Linux only.", hint, Blame.DEPLOYMENT)
     declared = [line.partition(";") for line in metadata.requires("vllm-worker") or ()]
     wanted = [name for name, _, marker in declared if not marker or f'"{build}"' in marker]
-    uv = [found] if (found := shutil.which("uv")) else [sys.executable, "-m", "uv"]
-    if not (found or importlib.util.find_spec("uv")):
+    uv_on_path = shutil.which("uv")
+    uv = [uv_on_path] if uv_on_path else [sys.executable, "-m", "uv"]
+    if not (uv_on_path or importlib.util.find_spec("uv")):
         _run(sys.executable, "-m", "pip", "install", "--quiet", "uv")
     options = ("--python", sys.executable, "--compile-bytecode", "--overrides", OVERRIDES.name)
     print(f"Installing vLLM's {build} build into {sys.prefix}. This takes minutes.", flush=True)

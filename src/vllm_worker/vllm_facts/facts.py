@@ -10,7 +10,6 @@ import importlib.util
 import json
 import logging
 import os
-import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -21,13 +20,14 @@ from typing import Any, Literal
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.system import environment
+from vllm_worker.system.child_process import ModuleFailed, ModuleInterrupted, run_module
 from vllm_worker.system.disk import looks_writable
 from vllm_worker.system.local_disk import default_local_cache_dir, temporary_cache_dir
+from vllm_worker.vllm_facts.images import DEFAULT_RELEASE
 
 logger = logging.getLogger(__name__)
 
 FORMAT = 1
-IMAGE_FACTS = Path(__file__).with_name("image_facts.json")
 _DESCRIBE_TIMEOUT = 600
 
 Kind = Literal["bool", "int", "float", "str", "json", "json_or_str"]
@@ -83,9 +83,15 @@ def load_facts() -> Facts:
     return parse_facts(text)
 
 
-def image_facts() -> Facts:
-    """Those of the vLLM in the image, which `make docs` keeps in the package."""
-    return parse_facts(IMAGE_FACTS.read_text("utf-8"))
+def image_facts(release: str = DEFAULT_RELEASE) -> Facts:
+    """The facts of the vLLM in an image, for a machine that need not have vLLM."""
+    return parse_facts(image_facts_file(release).read_text("utf-8"))
+
+
+def image_facts_file(release: str) -> Path:
+    """The package has the default release's facts. The newest release's stand for all others."""
+    name = "image_facts.json" if release == DEFAULT_RELEASE else "newest_image_facts.json"
+    return Path(__file__).with_name(name)
 
 
 def facts_with_or_without_vllm() -> Facts:
@@ -161,34 +167,24 @@ def _describe(variables: Mapping[str, str]) -> str:
     environ = {name: value for name, value in variables.items() if not name.startswith("VLLM_")}
     environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_NO_USAGE_STATS="1", HF_HUB_OFFLINE="1")
     environ["HUMMING_DISABLE_PARALLEL_BUILD"] = "1"  # or its import starts two more interpreters
-    command = [sys.executable, "-m", "vllm_worker.engine.describe"]
     try:
-        child = subprocess.run(
-            command, env=environ, capture_output=True, timeout=_DESCRIBE_TIMEOUT, check=False
-        )
-    except subprocess.TimeoutExpired as error:
-        raise _interrupted(f"took over {_DESCRIBE_TIMEOUT} s") from error
-    if child.returncode < 0:
-        raise _interrupted(f"was ended by signal {-child.returncode}")
-    if child.returncode:
-        cause = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        module = "vllm_worker.engine.describe"
+        return run_module(module, variables=environ, timeout=_DESCRIBE_TIMEOUT).decode()
+    except ModuleInterrupted as how:
+        raise WorkerError(
+            Code.VLLM_IMPORT_INTERRUPTED,
+            f"Importing vLLM to read its options {how}.",
+            "Check this host's free memory and disk speed, then start the worker again.",
+            Blame.HOST,
+        ) from None
+    except ModuleFailed as cause:
         raise WorkerError(
             Code.VLLM_UNSUPPORTED,
             f"The installed vLLM ({', '.join(_installed('vllm'))}) could not be loaded: {cause}",
             "Install the vLLM version in builder/requirements-gpu.txt. "
             "`python -m vllm_worker.engine.describe` shows the whole error.",
             Blame.DEPLOYMENT,
-        )
-    return child.stdout.decode()
-
-
-def _interrupted(how: str) -> WorkerError:
-    return WorkerError(
-        Code.VLLM_IMPORT_INTERRUPTED,
-        f"Importing vLLM to read its options {how}.",
-        "Check this host's free memory and disk speed, then start the worker again.",
-        Blame.HOST,
-    )
+        ) from None
 
 
 def _publish(path: Path, text: str) -> bool:

@@ -28,3 +28,13 @@ NEWEST_RELEASE = list(BASE_IMAGES)[-1]
 def release_of(version: str) -> str:
     """The first two numbers of a version or a tag: `v0.36.0` gives `0.36`."""
     return ".".join(version.removeprefix("v").split(".")[:2])
+
+
+def numbers_of(version: str) -> tuple[int, ...]:
+    """For comparing versions: as text, 13.10 would come before 13.2."""
+    return tuple(int(part) for part in version.split(".") if part.isdecimal())
+
+
+def base_image(version: str) -> BaseImage:
+    """For a release that the table lacks, the newest image is the best guess."""
+    return BASE_IMAGES.get(release_of(version), BASE_IMAGES[NEWEST_RELEASE])

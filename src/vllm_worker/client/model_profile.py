@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.settings import Settings, load_settings
 from vllm_worker.sizing import Weights, with_overrides
+from vllm_worker.sizing.config import Config
 from vllm_worker.sizing.kv_cache import kv_cache
 from vllm_worker.sizing.weights import loaded_bytes
 from vllm_worker.startup.models.inventories import check_it_can_run, survey_models
@@ -18,21 +18,22 @@ from vllm_worker.store.survey import read_config, with_promises, with_remote_con
 from vllm_worker.store.verdict import inventory_error
 from vllm_worker.vllm_facts.facts import Facts
 from vllm_worker.vllm_facts.flag_names import FlagName
+from vllm_worker.vllm_facts.images import NEWEST_RELEASE, release_of
 
 _HEADER_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelProfile:
     settings: Settings
     inventories: Mapping[str, Inventory]
-    config: Mapping[str, Any]
+    config: Config
     weights_bytes: int  # once loaded, with any draft model
     files_bytes: int
-    faults: list[WorkerError]  # which would stop a worker, but not a plan
+    faults: list[WorkerError]  # these stop a worker and `deploy`, but `plan` only warns of them
 
 
-def examine(variables: Mapping[str, str], facts: Facts) -> Model:
+def profile_model(variables: Mapping[str, str], facts: Facts) -> ModelProfile:
     """Downloads no weights and writes nothing."""
     settings = load_settings(variables, facts)
     inventories = {}
@@ -40,45 +41,58 @@ def examine(variables: Mapping[str, str], facts: Facts) -> Model:
         if isinstance(item.inventory, WorkerError):
             raise item.inventory
         inventories[item.wanted.key] = with_remote_config(with_promises(item.inventory))
-    faults = [error for inventory in inventories.values() if (error := inventory_error(inventory))]
+    errors = map(inventory_error, inventories.values())
+    faults = [_with_newer_vllm_hint(error, facts) for error in errors if error]
     if "model" not in inventories or not sum(weight_sizes(inventories["model"]).values()):
+        if faults:
+            raise faults[0]
         message = f"The size of {settings.model} cannot be known: vLLM reads its weights itself."
         hint = "Plan a copy on the Hub, in a folder or in a bucket, with LOAD_FORMAT unset."
-        raise (
-            faults[0]
-            if faults
-            else WorkerError(Code.MODEL_NOT_FOUND, message, hint, Blame.DEPLOYMENT)
-        )
+        raise WorkerError(Code.MODEL_NOT_FOUND, message, hint, Blame.DEPLOYMENT)
     check_it_can_run(settings, facts, inventories, gpus=())
     configs = {key: _config(inventories[key]) for key in ("model", "draft") if key in inventories}
     configs["model"] = with_overrides(configs["model"], settings.flags)
-    loaded = sum(_loaded(inventories[key], config, settings) for key, config in configs.items())
+    loaded = sum(
+        _loaded_bytes(inventories[key], config, settings) for key, config in configs.items()
+    )
     files = sum(
         size for inventory in inventories.values() for size in weight_sizes(inventory).values()
     )
-    return Model(settings, inventories, configs["model"], loaded, files, faults)
+    return ModelProfile(settings, inventories, configs["model"], loaded, files, faults)
 
 
-def _config(inventory: Inventory) -> dict[str, Any]:
+def _with_newer_vllm_hint(error: WorkerError, facts: Facts) -> WorkerError:
+    release = release_of(facts.vllm_version)
+    if error.code != Code.UNSUPPORTED_ARCHITECTURE or release == NEWEST_RELEASE:
+        return error
+    more = f"This check was for vLLM {release}. For a newer image, pass --vllm {NEWEST_RELEASE}."
+    return error.copy(hint=f"{error.hint} {more}")
+
+
+def _config(inventory: Inventory) -> Config:
     return dict(
-        inventory.findings.config or read_config(inventory, "config.json") or _mistrals(inventory)
+        inventory.findings.config
+        or read_config(inventory, "config.json")
+        or _mistral_config(inventory)
     )
 
 
-def _mistrals(inventory: Inventory) -> dict[str, Any]:
+def _mistral_config(inventory: Inventory) -> Config:
+    """Mistral's params.json, with the keys of a config.json."""
     names = {"n_kv_heads": "num_key_value_heads", "hidden_dim": "intermediate_size"}
     own = read_config(inventory, "params.json")
     return {"dtype": "bfloat16"} | {names.get(key, key): value for key, value in own.items()}
 
 
-def _loaded(inventory: Inventory, config: Mapping[str, Any], settings: Settings) -> int:
+def _loaded_bytes(inventory: Inventory, config: Config, settings: Settings) -> int:
     weights = Weights(weight_sizes(inventory), lambda: weight_headers(inventory, _HEADER_SECONDS))
     return loaded_bytes(weights, config, settings.flags)
 
 
-def warnings_for(model: Model) -> Iterator[str]:
+def warnings_for(model: ModelProfile) -> Iterator[str]:
     flags = model.settings.flags
-    if doubt := kv_cache(model.config, flags).doubt:
+    doubt = kv_cache(model.config, flags).doubt
+    if doubt:
         yield f"The layout of this model's KV cache is unknown: {doubt}. The contexts are a guess."
     if flags.get(FlagName.ENABLE_LORA) or "adapter" in model.inventories:
         yield "The room for adapters is not counted. Leave 1 to 3 GB for it."
