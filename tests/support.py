@@ -14,6 +14,14 @@ from testbed.harness import HANDLER, ROOT, START_TIMEOUT, wait_for, worker_envir
 
 COMMAND = (sys.executable, "-m", "vllm_worker")
 GREEDY = {"prompt": "The capital of France is", "sampling_params": {"temperature": 0}}
+MADE_UP_TOKEN = "hf_madeUpForThisTest0123456789"
+TWO_RANKS = {
+    "TENSOR_PARALLEL_SIZE": "2",
+    "KV_CACHE_MEMORY_BYTES": str(2**27),
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
 
 
 def has_loaded_torch(pid):

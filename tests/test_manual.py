@@ -18,6 +18,8 @@ from vllm_worker.codes import Code
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 README_COMMANDS = re.findall(r"```sh\n(.*?)\n```", PAGES[0].read_text(), re.DOTALL)
 SOURCE = "\n".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
+# The reply ends after a few tokens, where the job leaves it 100.
+DEFAULT_MODEL = {"MODEL_NAME": None, "OVERRIDE_GENERATION_CONFIG": '{"max_new_tokens": 8}'}
 
 
 def readme_command(word, port=8000):
@@ -68,7 +70,7 @@ def test_make_run_is_the_bare_local_run():
 def test_the_readmes_own_job_generates_text_with_a_quiet_log_at_a_terminal():
     command = readme_command("--test_input")
     ours, terminal = pty.openpty()
-    environ = worker_environment(MODEL_NAME=None)
+    environ = worker_environment(**DEFAULT_MODEL)
     done = subprocess.run(command, env=environ, cwd=ROOT, stdout=subprocess.PIPE, stderr=terminal)
     assert native_text(json.loads(done.stdout)["output"]).strip()
     log = os.read(ours, 2**16).decode()
@@ -79,7 +81,7 @@ def test_the_readmes_own_job_generates_text_with_a_quiet_log_at_a_terminal():
 @pytest.mark.engine
 def test_the_readmes_local_endpoint_answers_its_curl():
     port = free_port()
-    with Process(readme_command("worker serve", port), MODEL_NAME=None) as serve:
+    with Process(readme_command("worker serve", port), **DEFAULT_MODEL) as serve:
         serve.wait_log("ready in")
         curl = [*readme_command("curl", port), "--noproxy", "*"]
         reply = json.loads(subprocess.run(curl, check=True, capture_output=True).stdout)

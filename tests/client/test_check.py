@@ -4,8 +4,8 @@ from testbed.harness import Endpoint
 from tests.support import free_port
 
 
-def test_it_times_each_kind_of_job(run, endpoint):
-    base = endpoint.url.removesuffix("/local")
+def test_it_times_each_kind_of_job(run, small_worker):
+    base = small_worker.url.removesuffix("/local")
     report = json.loads(run("check", "local", "--json", RUNPOD_ENDPOINT_BASE_URL=base).stdout)
     assert report["ok"], report
     assert report["startup"]["phases"]["import"] > 0

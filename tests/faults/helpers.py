@@ -1,7 +1,4 @@
-"""Jobs and checks shared by the fault tests.
-
-Each test module starts one worker. Its harmless faults come first and its fatal one last.
-"""
+"""Jobs and checks shared by the fault tests."""
 
 import json
 import os
@@ -21,18 +18,18 @@ def generate(tokens: int, *, stream: bool = True) -> dict[str, Any]:
     return {"prompt": PROMPT, "sampling_params": sampling, "stream": stream}
 
 
-def endless(*, stream: bool = True) -> dict[str, Any]:
+def endless(tokens: int = 1000, *, stream: bool = True) -> dict[str, Any]:
     """Runs far longer than any test waits, so a test passes only if it is aborted."""
-    job = generate(1000, stream=stream)
+    job = generate(tokens, stream=stream)
     job["sampling_params"] |= {"n": 4, "temperature": 1}
     return job
 
 
-def endless_openai_stream(worker: Endpoint) -> Any:
+def endless_openai_stream(worker: Endpoint, tokens: int = 1000) -> Any:
     return worker.openai_client().completions.create(
         model=worker.worker_status()["model"],
         prompt=PROMPT,
-        max_tokens=1000,
+        max_tokens=tokens,
         stream=True,
         extra_body={"ignore_eos": True},
     )

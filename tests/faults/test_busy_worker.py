@@ -1,7 +1,6 @@
 """Cancels, timeouts and outages, which a worker outlives; then its engine dies mid-job."""
 
 import time
-from collections.abc import Iterator
 
 import openai
 import pytest
@@ -12,16 +11,14 @@ from tests.faults import helpers
 from tests.faults.helpers import endless, generate
 from vllm_worker.emulator.worker_api import ChunkFault
 
-pytestmark = pytest.mark.engine
+
+@pytest.fixture(scope="session")
+def worker(endpoint: Endpoint) -> Endpoint:
+    """The trained model is slow enough for a fault to come in the middle of a short reply."""
+    return endpoint
 
 
-@pytest.fixture(scope="module")
-def worker() -> Iterator[Endpoint]:
-    with Endpoint() as running:
-        yield running.wait_ready()
-
-
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def expected(worker: Endpoint) -> str:
     return native_text(worker.runsync(generate(24, stream=False))["output"])
 
@@ -131,6 +128,7 @@ def test_a_whole_reply_needs_no_chunk(worker: Endpoint, expected: str) -> None:
     assert not worker.local.worker_api.chunk_faults
 
 
+@pytest.mark.fatal
 def test_engine_death_fails_jobs_in_flight_and_ends_the_worker(worker: Endpoint) -> None:
     engine = helpers.engine_process(worker)
     whole, streamed = worker.run(endless(stream=False)), worker.run(endless())

@@ -1,13 +1,14 @@
-"""A pause of the whole worker is no hang; a pause of its engine alone is one."""
+"""Time limits. A pause of the whole worker is no hang; a pause of its engine alone is one."""
 
 import os
 import signal
 import time
 from collections.abc import Iterator
 
+import openai
 import pytest
 
-from testbed.harness import Endpoint, error_of, wait_for
+from testbed.harness import Endpoint, error_of, native_text, wait_for
 from testbed.heavy_jobs import schema
 from testbed.real_models import small_model
 from tests.faults import helpers
@@ -16,16 +17,16 @@ from tests.faults.helpers import endless, generate
 pytestmark = pytest.mark.engine
 
 HANG_SECONDS, TIMEOUT_SECONDS = 4, 9
+MANY_TOKENS = 8000  # more than the small model generates in that time
 
 
 @pytest.fixture(scope="module")
 def worker() -> Iterator[Endpoint]:
     with Endpoint(
         MODEL_NAME=small_model(),
+        MAX_MODEL_LEN="8192",
         ENGINE_HANG_TIMEOUT=str(HANG_SECONDS),
         REQUEST_TIMEOUT=str(TIMEOUT_SECONDS),
-        MAX_JOB_TOKENS="1000",
-        MAX_JOB_LOGPROBS="300",
         MAX_GRAMMAR_SECONDS="0.5",
     ) as running:
         yield running.wait_ready()
@@ -46,17 +47,25 @@ def test_a_pause_of_every_process_is_no_hang_and_no_timeout(worker: Endpoint) ->
     assert worker.runsync(generate(1))["status"] == "COMPLETED"
 
 
-@pytest.mark.parametrize(
-    ("make", "most", "variable"),
-    [
-        (lambda n: {"prompt": [1] * n, "n": 2}, 500, "MAX_JOB_TOKENS"),
-        (lambda n: {"prompt": [1] * n, "prompt_logprobs": 2}, 100, "MAX_JOB_LOGPROBS"),
-        (lambda n: schema(1 if n == 1 else 1500), 1, "MAX_GRAMMAR_SECONDS"),
-    ],
-)
-def test_limits_that_the_owner_lowered_hold_at_their_edge(worker, make, most, variable):
-    assert worker.runsync(make(most) | {"max_tokens": 1})["status"] == "COMPLETED"
-    assert variable in error_of(worker.runsync(make(most + 1)))["message"]
+def test_request_timeout_fails_the_job_and_tells_stream_readers(worker: Endpoint) -> None:
+    whole, streamed = (
+        worker.run(endless(MANY_TOKENS, stream=False)),
+        worker.run(endless(MANY_TOKENS)),
+    )
+    with pytest.raises(openai.APIError) as raised:
+        list(helpers.endless_openai_stream(worker, MANY_TOKENS))
+    assert raised.value.code == "request_timeout"
+    *text, last = worker.stream(streamed)
+    assert native_text(text)
+    assert last["failure"]["code"] == "request_timeout"
+    for job_id in (whole, streamed):
+        assert error_of(worker.wait(job_id))["code"] == "request_timeout"
+    helpers.wait_for_idle_engine(worker)
+
+
+def test_a_lowered_time_limit_for_grammars_holds(worker: Endpoint) -> None:
+    assert worker.runsync(schema(1))["status"] == "COMPLETED"
+    assert "MAX_GRAMMAR_SECONDS" in error_of(worker.runsync(schema(1500)))["message"]
 
 
 def test_a_stopped_engine_is_not_healthy(worker: Endpoint) -> None:

@@ -12,19 +12,21 @@ from tests.faults.helpers import endless, generate
 pytestmark = pytest.mark.engine
 
 
-def test_sigterm_ends_intake_and_finishes_running_jobs() -> None:
-    with Endpoint() as worker:
-        finite, cancelled = worker.run(generate(24)), worker.run(endless())
-        worker.wait_streaming(finite, START_TIMEOUT)
-        assert worker.status(finite)["status"] == "IN_PROGRESS"
-        helpers.send(worker, signal.SIGTERM)
+@pytest.mark.fatal
+def test_sigterm_ends_intake_and_finishes_running_jobs(limited_worker: Endpoint) -> None:
+    worker = limited_worker
+    finite, cancelled = worker.run(generate(200)), worker.run(endless())
+    worker.wait_streaming(finite)
+    worker.wait_streaming(cancelled)
+    assert worker.status(finite)["status"] == "IN_PROGRESS"
+    helpers.send(worker, signal.SIGTERM)
 
-        assert worker.wait(finite)["output"][-1]["usage"]["output"] == 24
-        later = worker.run(generate(1))
-        assert worker.status(cancelled)["status"] == "IN_PROGRESS"
-        worker.cancel(cancelled)
-        helpers.assert_exits(worker, since=time.monotonic(), failed=False)
-        assert worker.local.queue.jobs[later].hand_outs == 0
+    assert worker.wait(finite)["output"][-1]["usage"]["output"] == 200
+    later = worker.run(generate(1))
+    assert worker.status(cancelled)["status"] == "IN_PROGRESS"
+    worker.cancel(cancelled)
+    helpers.assert_exits(worker, since=time.monotonic(), failed=False)
+    assert worker.local.queue.jobs[later].hand_outs == 0
 
 
 # The first line comes before vLLM's import, the second from the engine's own process.

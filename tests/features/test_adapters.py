@@ -6,19 +6,14 @@ import shutil
 import pytest
 
 from testbed.harness import Endpoint, error_of
-from testbed.peft_adapters import edit_tensors, peft_adapter, prompt_logprobs
 from testbed.real_models import write_small_model
+from testbed.reference import edit_tensors, load_model, peft_adapter, prompt_logprobs
+from tests.startup.arriving_weights import logprobs, logprobs_of_an_early_start
+from tests.support import TWO_RANKS
 
 pytestmark = pytest.mark.engine
 
 PROMPT = [504, 3575, 282, 4649, 314, 7042, 28, 284]
-TWO_RANKS = {
-    "TENSOR_PARALLEL_SIZE": "2",
-    "KV_CACHE_MEMORY_BYTES": str(2**27),
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "OMP_NUM_THREADS": "1",
-    "GLOO_SOCKET_IFNAME": "lo",
-}
 TRAINED = {
     "linear": {"target_modules": "all-linear", "use_rslora": True},
     "patterns": {
@@ -39,17 +34,16 @@ def shelf(tmp_path_factory):
 def base(tmp_path_factory):
     """With one key head, which both ranks then hold."""
     sizes = {"num_hidden_layers": 2, "num_key_value_heads": 1, "tie_word_embeddings": False}
-    return write_small_model(tmp_path_factory.mktemp("base"), **sizes)
+    return write_small_model(tmp_path_factory.mktemp("base"), shards=3, **sizes)
 
 
 @pytest.fixture(scope="module")
 def trained(base, shelf):
     """The models of PEFT and transformers, by the name that a job gives."""
-    from transformers import AutoModelForCausalLM
-
-    load = AutoModelForCausalLM.from_pretrained
-    models = {name: peft_adapter(load(base), shelf / name, **c) for name, c in TRAINED.items()}
-    return models | {None: load(base)}
+    models = {
+        name: peft_adapter(load_model(base), shelf / name, **c) for name, c in TRAINED.items()
+    }
+    return models | {None: load_model(base)}
 
 
 @pytest.fixture(scope="module")
@@ -168,3 +162,9 @@ def test_vllms_own_route_refuses_it_too_and_keeps_the_one_it_would_replace(worke
     assert error["code"] == "adapter_unusable"
     assert "layers.1.attn" in error["message"]
     assert_is_from(trained["linear"], worker.runsync(job("linear")))
+
+
+def test_two_ranks_that_are_built_while_the_weights_arrive_give_the_same_logprobs(worker, base):
+    """These are spawned, so they must learn from the plugin that they have to wait."""
+    spawned = TWO_RANKS | {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    assert logprobs_of_an_early_start(base, **spawned) == logprobs(worker)

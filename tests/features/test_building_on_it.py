@@ -27,9 +27,9 @@ def test_a_job_that_worker_vllm_serves_is_served_with_warnings(endpoint):
     assert json.dumps(logged) in endpoint.log
 
 
-def test_a_chat_that_asks_for_more_than_the_context_gets_what_fits(endpoint):
+def test_a_chat_that_asks_for_more_than_the_context_gets_what_fits(small_worker):
     messages = [{"role": "user", "content": "word " * 980}]
-    output = output_of(endpoint, {"messages": messages, "max_tokens": 4096, "ignore_eos": True})
+    output = output_of(small_worker, {"messages": messages, "max_tokens": 4096, "ignore_eos": True})
     assert output["usage"]["total_tokens"] == 1024
 
 
@@ -70,9 +70,9 @@ def test_an_error_carries_vllms_status_and_the_gateway_keeps_its_own(endpoint):
     assert (caught.value.status_code, caught.value.body["status"]) == (500, 404)
 
 
-def test_the_log_has_the_first_token_of_a_job_that_is_not_streamed(endpoint):
-    reply = endpoint.runsync({"prompt": "Hello", "max_tokens": 60, "ignore_eos": True})
-    line = log_line(endpoint, reply["id"])
+def test_the_log_has_the_first_token_of_a_job_that_is_not_streamed(small_worker):
+    reply = small_worker.runsync({"prompt": "Hello", "max_tokens": 60, "ignore_eos": True})
+    line = log_line(small_worker, reply["id"])
     assert 0 < line["first_token_ms"] < line["total_ms"] * 0.8
 
 

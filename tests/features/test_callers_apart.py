@@ -1,4 +1,4 @@
-"""Alice and Bob on the shared worker. tests/engine/test_shared_state.py lists what they share."""
+"""Alice and Bob on one worker. tests/engine/test_shared_state.py lists what they share."""
 
 import contextlib
 import json
@@ -60,16 +60,18 @@ def counts(endpoint):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_no_count_tells_a_right_guess_of_a_prompt_from_a_wrong_one(endpoint, stream):
+def test_no_count_tells_a_right_guess_of_a_prompt_from_a_wrong_one(small_worker, stream):
     def shown_for(pin):
         job = responding(input=f"{stream}, my PIN is {pin}." + " Keep it safe." * 40, stream=stream)
-        before = counts(endpoint)
+        before = counts(small_worker)
         if stream:
-            last_event = "".join(streamed(endpoint, job)).rpartition("data: {")[2]
+            last_event = "".join(streamed(small_worker, job)).rpartition("data: {")[2]
             usage = json.JSONDecoder().raw_decode("{" + last_event)[0]["response"]["usage"]
         else:
-            usage = output_of(endpoint, job)["usage"]
-        return usage, {key: value - before.get(key, 0) for key, value in counts(endpoint).items()}
+            usage = output_of(small_worker, job)["usage"]
+        return usage, {
+            key: value - before.get(key, 0) for key, value in counts(small_worker).items()
+        }
 
     shown_for(1234)
     wrong = shown_for(5678)

@@ -2,7 +2,6 @@
 
 import json
 
-import anthropic
 import openai
 import pydantic
 import pytest
@@ -61,6 +60,8 @@ def test_responses_are_the_same_whole_and_streamed(client):
 
 
 def test_anthropic_messages_are_the_same_whole_and_streamed(endpoint):
+    import anthropic  # which takes seconds
+
     client = anthropic.Anthropic(base_url=f"{endpoint.url}/openai", api_key="local", max_retries=0)
     request = {"model": MODEL, "messages": QUESTION}
     greedy = {"max_tokens": 8, "extra_body": {"temperature": 0}}

@@ -8,6 +8,7 @@ from safetensors.numpy import save_file
 
 from testbed.harness import MODEL, Endpoint, error_of, native_text, worker_environment
 from tests.features.support import GREEDY, QUESTION, chat_text, output_of, printed_by, streamed
+from tests.settings.console import console_variables
 from vllm_worker.settings import load_settings
 from vllm_worker.vllm_facts.facts import load_facts
 
@@ -62,14 +63,31 @@ def adapters(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def worker(adapters):
-    with Endpoint(
-        **JUNK,
-        LORA_MODULES=json.dumps(adapters[:2]),
-        CUSTOM_CHAT_TEMPLATE=TEMPLATE,
-        VLLM_ALLOW_RUNTIME_LORA_UPDATING="true",
-        ALLOWED_ROUTES="/v1/load_*",
-    ) as running:
+    own = {
+        "OPENAI_SERVED_MODEL_NAME_OVERRIDE": SERVED,
+        "BASE_PATH": "/nonexistent/runpod-volume",
+        "LORA_MODULES": json.dumps(adapters[:2]),
+        "CUSTOM_CHAT_TEMPLATE": TEMPLATE,
+        "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "true",
+        "ALLOWED_ROUTES": "/v1/load_*",
+        # On a CPU, compiling takes minutes and the memory share means the machine's RAM.
+        "ENFORCE_EAGER": "True",
+        "VLLM_CPU_KVCACHE_SPACE": "1",
+    }
+    with Endpoint(**JUNK | console_variables() | own) as running:
         yield running.wait_ready()
+
+
+def test_junk_values_give_the_engine_the_flags_of_tidy_ones():
+    """On the worker, the console's defaults take the place of some of them."""
+    flags = load_settings(worker_environment(**JUNK), load_facts()).flags
+    assert (flags["dtype"], flags["max_model_len"], flags["max_num_seqs"]) == ("float32", 1024, 32)
+    assert flags["enforce_eager"] is True
+    assert not flags.keys() & {"distributed_executor_backend", "quantization", "speculative_config"}
+
+
+def test_a_variable_that_does_nothing_is_logged_once(worker):
+    assert worker.log.count("SWAP_SPACE") == 1
 
 
 def test_clients_of_the_first_generation_are_served_unchanged(worker):
@@ -79,6 +97,8 @@ def test_clients_of_the_first_generation_are_served_unchanged(worker):
     assert whole["choices"][0]["tokens"][0].startswith(" Paris")
     chunks = list(client.run(job | {"stream": True, "use_openai_format": False}).stream())
     assert native_text(chunks) == whole["choices"][0]["tokens"][0]
+    assert native_text([whole]) == whole["choices"][0]["text"] == native_text(chunks)
+    assert whole["usage"]["output"] == whole["usage"]["completion_tokens"] == 8
     assert chunks[-1]["usage"] == {"input": 5, "output": 8}
 
 
@@ -99,13 +119,15 @@ def test_the_custom_template_shapes_a_chat(worker):
     prompt = output_of(worker, PROMPT | {"prompt": rendered})
     assert native_text([chat]) == native_text([prompt])
     assert chat["usage"]["input"] == prompt["usage"]["input"]
+    routed = {"route": "/v1/chat/completions", "body": {"messages": QUESTION, **GREEDY}}
+    assert output_of(worker, routed)["choices"][0]["message"]["content"] == native_text([prompt])
 
 
 def test_each_adapter_gives_its_own_text_whole_and_streamed(worker):
     client, texts = worker.openai_client(), set()
     assert {model.id for model in client.models.list()} >= {SERVED, "red", "blue"}
     for name in (SERVED, "red", "blue"):
-        request = {"model": name, "messages": QUESTION, **GREEDY}
+        request = {"model": name, "messages": QUESTION, **GREEDY, "max_tokens": 3}
         text = client.chat.completions.create(**request).choices[0].message.content
         assert chat_text(client.chat.completions.create(**request, stream=True)) == text
         assert native_text([output_of(worker, request)]) == text

@@ -7,9 +7,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from testbed.harness import Endpoint, error_of, wait_for
+from testbed.harness import error_of, wait_for
 from testbed.heavy_jobs import HELLO, ONE, SMALL, as_text, history, schema
-from testbed.real_models import write_small_model
 from tests.faults.helpers import wait_for_idle_engine
 from tests.features.support import output_of
 from tests.jobs.support import context
@@ -98,9 +97,9 @@ def required(count):
     ],
     ids=["stop", "bad words", "logprobs", "depth", "properties", "characters"],
 )
-def test_the_engines_limits_at_their_edge(endpoint, make, most):
-    assert endpoint.runsync(make(most))["status"] == "COMPLETED"
-    error = error_of(endpoint.runsync(make(most + 1)))
+def test_the_engines_limits_at_their_edge(small_worker, make, most):
+    assert small_worker.runsync(make(most))["status"] == "COMPLETED"
+    error = error_of(small_worker.runsync(make(most + 1)))
     assert (error["code"], error["retryable"]) == ("limit_exceeded", False), error
 
 
@@ -124,10 +123,10 @@ def test_the_engines_limits_at_their_edge(endpoint, make, most):
     ],
     ids=range(8),
 )
-def test_a_permanent_fault_is_not_retryable_and_leaves_constraints_working(endpoint, job, code):
-    error = error_of(endpoint.runsync(job))
+def test_a_permanent_fault_is_not_retryable_and_leaves_constraints_working(small_worker, job, code):
+    error = error_of(small_worker.runsync(job))
     assert (error["code"], error["retryable"]) == (code, False), error
-    after = endpoint.runsync({"prompt": "a", "guided_regex": "zebra7"})
+    after = small_worker.runsync({"prompt": "a", "guided_regex": "zebra7"})
     assert after["output"][0]["choices"][0]["text"] == "zebra7"
 
 
@@ -144,54 +143,63 @@ LONG = {"max_tokens": 900, "ignore_eos": True}
     ],
     ids=["prompts", "n", "batch", "chats"],
 )
-def test_a_small_job_ends_while_one_of_many_sequences_fills_the_engine(endpoint, job):
-    job_id = endpoint.run(job)
-    wait_for(lambda: endpoint.worker_status()["load"]["waiting"] > 100, 120)
-    assert endpoint.runsync(SMALL)["status"] == "COMPLETED"
-    assert endpoint.cancel(job_id)["status"] == "CANCELLED"
-    wait_for_idle_engine(endpoint)
+def test_a_small_job_ends_while_one_of_many_sequences_fills_the_engine(small_worker, job):
+    job_id = small_worker.run(job)
+    wait_for(lambda: small_worker.worker_status()["load"]["waiting"] > 100, 120)
+    assert small_worker.runsync(SMALL)["status"] == "COMPLETED"
+    assert small_worker.cancel(job_id)["status"] == "CANCELLED"
+    wait_for_idle_engine(small_worker)
 
 
-@pytest.mark.engine
-def test_tokens_and_logprobs_are_counted_for_the_whole_job(tmp_path):
-    limits = {"MAX_JOB_TOKENS": "1000", "MAX_JOB_LOGPROBS": "100", "MAX_JOB_MESSAGES": "2"}
-    with Endpoint(MODEL_NAME=write_small_model(tmp_path / "model"), **limits) as worker:
-        worker.wait_ready()
-
-        def refusals(items, **shared):
-            results = output_of(worker, {"batch": items, **ONE, **shared})["results"]
-            return [result["error"]["message"] for result in results if "error" in result]
-
-        [message] = refusals([[5] * 250] * 5)
-        assert "MAX_JOB_TOKENS" in message
-        assert len(refusals([{"prompt": [5] * 500, "n": 3}, *[[5] * 250] * 4])) == 1
-        [message] = refusals([[5] * 10] * 6, prompt_logprobs=1)
-        assert "MAX_JOB_LOGPROBS" in message
-        [message] = refusals(["a"] * 21, logprobs=4)
-        assert "MAX_JOB_LOGPROBS" in message
-
-        # They are counted as they come, and not only when the sequence has ended.
-        endless = {"prompt": "a", "logprobs": 4, **LONG}
-        counted = re.search(r"has ([\d,]+) logprobs", error_of(worker.runsync(endless))["message"])
-        assert int(counted[1].replace(",", "")) < 900 * 5
-
-        chats = {"prompt": ["a"] * 21, "apply_chat_template": True, "logprobs": 4, **ONE}
-        assert "MAX_JOB_LOGPROBS" in error_of(worker.runsync(chats))["message"]
-        assert len(output_of(worker, chats | {"prompt": ["a"] * 20})["choices"]) == 20
-
-        # What is held only while an item runs is no reason to refuse a long batch.
-        assert not refusals([{"messages": HELLO, "guided_regex": f"a{at}"} for at in range(6)])
-        # vLLM sends a beam's prompt again at each step, with logprobs that nobody asked for.
-        assert not refusals([[5] * 30] * 6, use_beam_search=True, n=2, max_tokens=4)
+@pytest.mark.parametrize(
+    ("make", "most", "variable"),
+    [
+        (lambda n: {"prompt": [1] * n, "n": 2}, 500, "MAX_JOB_TOKENS"),
+        (lambda n: {"prompt": [1] * n, "prompt_logprobs": 3}, 25, "MAX_JOB_LOGPROBS"),
+    ],
+)
+def test_limits_that_the_owner_lowered_hold_at_their_edge(limited_worker, make, most, variable):
+    assert limited_worker.runsync(make(most) | ONE)["status"] == "COMPLETED"
+    assert variable in error_of(limited_worker.runsync(make(most + 1)))["message"]
 
 
-def test_jobs_that_cannot_be_read_are_told_and_the_one_beside_them_runs(endpoint):
+def test_tokens_and_logprobs_are_counted_for_the_whole_job(limited_worker):
+    worker = limited_worker
+
+    def refusals(items, **shared):
+        results = output_of(worker, {"batch": items, **ONE, **shared})["results"]
+        return [result["error"]["message"] for result in results if "error" in result]
+
+    [message] = refusals([[5] * 250] * 5)
+    assert "MAX_JOB_TOKENS" in message
+    assert len(refusals([{"prompt": [5] * 500, "n": 3}, *[[5] * 250] * 4])) == 1
+    [message] = refusals([[5] * 10] * 6, prompt_logprobs=1)
+    assert "MAX_JOB_LOGPROBS" in message
+    [message] = refusals(["a"] * 21, logprobs=4)
+    assert "MAX_JOB_LOGPROBS" in message
+
+    # They are counted as they come, and not only when the sequence has ended.
+    endless = {"prompt": "a", "logprobs": 4, **LONG}
+    counted = re.search(r"has ([\d,]+) logprobs", error_of(worker.runsync(endless))["message"])
+    assert int(counted[1].replace(",", "")) < 900 * 5
+
+    chats = {"prompt": ["a"] * 21, "apply_chat_template": True, "logprobs": 4, **ONE}
+    assert "MAX_JOB_LOGPROBS" in error_of(worker.runsync(chats))["message"]
+    assert len(output_of(worker, chats | {"prompt": ["a"] * 20})["choices"]) == 20
+
+    # What is held only while an item runs is no reason to refuse a long batch.
+    assert not refusals([{"messages": HELLO, "guided_regex": f"a{at}"} for at in range(6)])
+    # vLLM sends a beam's prompt again at each step, with logprobs that nobody asked for.
+    assert not refusals([[5] * 30] * 6, use_beam_search=True, n=2, max_tokens=4)
+
+
+def test_jobs_that_cannot_be_read_are_told_and_the_one_beside_them_runs(small_worker):
     deep, huge = '{"prompt": ' + "[" * 1500 + "]" * 1500 + "}", '{"seed": ' + "9" * 5000 + "}"
-    *bad, good = map(endpoint.wait, endpoint.run_raw(deep, huge, None, json.dumps(SMALL)))
+    *bad, good = map(small_worker.wait, small_worker.run_raw(deep, huge, None, json.dumps(SMALL)))
     assert good["status"] == "COMPLETED"
     codes = [error_of(reply)["code"] for reply in bad]
     assert codes == ["limit_exceeded", "invalid_request", "invalid_request"]
-    assert 'no "input"' in error_of(endpoint.wait(endpoint.run_raw(None)[0]))["message"]
+    assert 'no "input"' in error_of(small_worker.wait(small_worker.run_raw(None)[0]))["message"]
 
 
 _FIELDS = sorted({name for fields in load_facts().request_fields.values() for name in fields})
@@ -216,12 +224,14 @@ _ROUTES = [None, *sorted(INFERENCE_ROUTES), "/v1/models", "/v1/models/a", "/v1/r
     derandomize=True, max_examples=300, deadline=None, suppress_health_check=list(HealthCheck)
 )
 @given(st.sampled_from(_ROUTES), st.dictionaries(_NAMES, _VALUES, max_size=3), st.booleans())
-def test_any_json_on_any_open_route_gets_a_reply_or_a_coded_error(endpoint, route, fields, sound):
+def test_any_json_on_any_open_route_gets_a_reply_or_a_coded_error(
+    small_worker, route, fields, sound
+):
     body = (_SOUND if sound else {}) | fields
-    job_id = endpoint.run(
+    job_id = small_worker.run(
         {"route": route, "body": body} if route else body, executionTimeout=60_000
     )
-    reply = endpoint.wait(job_id)
+    reply = small_worker.wait(job_id)
     if reply["status"] != "COMPLETED":
         error = error_of(reply)
         assert error["code"] in set(Code) - {Code.INTERNAL_ERROR}, error

@@ -1,50 +1,20 @@
-import json
-import subprocess
-import sys
-
 import pytest
 
-from testbed.harness import native_text, worker_environment
+from testbed.harness import native_text
 from testbed.real_models import linked_model
+from testbed.reference import greedy_answer
 from tests.features.support import GREEDY, QUESTION, output_of, streamed
 
 # Its answer has characters of several tokens. The token limit must not fall inside one: vLLM
 # leaves out such a half, where transformers writes U+FFFD.
 PROMPT = "Café, 咖啡, ☕. The word for coffee in"
 
-# In a child, so that the test process never holds a model.
-REFERENCE = """
-import json, sys, torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
-folder, prompt, messages = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
-tokenizer = AutoTokenizer.from_pretrained(folder)
-model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-chat = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-answers = {}
-for name, text in (("prompt", prompt), ("messages", chat)):
-    inputs = tokenizer(text, return_tensors="pt")
-    length = inputs.input_ids.shape[1]
-    new = model.generate(**inputs, do_sample=False, max_new_tokens=12)[0, length:]
-    usage = {"input": length, "output": len(new)}
-    answers[name] = {"text": tokenizer.decode(new, skip_special_tokens=True), "usage": usage}
-print(json.dumps(answers))
-"""
-
-
-@pytest.fixture(scope="module")
-def reference(tmp_path_factory):
-    folder = linked_model(tmp_path_factory.mktemp("reference"))
-    command = [sys.executable, "-c", REFERENCE, folder, PROMPT, json.dumps(QUESTION)]
-    printed = subprocess.check_output(command, env=worker_environment(), timeout=600)
-    return json.loads(printed.splitlines()[-1])
-
 
 @pytest.mark.parametrize(("shape", "content"), [("prompt", PROMPT), ("messages", QUESTION)])
 def test_greedy_text_is_the_same_whole_streamed_and_in_transformers(
-    endpoint, reference, shape, content
+    endpoint, tmp_path, shape, content
 ):
-    client, expected = endpoint.runpod_client(), reference[shape]
+    client, expected = endpoint.runpod_client(), greedy_answer(linked_model(tmp_path), content, 12)
     job = {shape: content, "sampling_params": {"temperature": 0, "max_tokens": 12}}
     whole = client.run_sync(job, timeout=120)
     running = client.run(job | {"stream": True})
@@ -56,31 +26,31 @@ def test_greedy_text_is_the_same_whole_streamed_and_in_transformers(
         assert outputs[-1]["choices"][0]["finish_reason"] == whole[0]["choices"][0]["finish_reason"]
 
 
-def test_30_jobs_at_once_each_get_their_own_answer_and_exact_usage(endpoint):
+def test_30_jobs_at_once_each_get_their_own_answer_and_exact_usage(small_worker):
     def job(number):
         # The prompt's length, the answer's length and the answer's one token all tell jobs apart.
         sampling = {"max_tokens": 10 + number, "allowed_token_ids": [1000 + number]}
         prompt = [100] * (1 + number)
         return {"prompt": prompt, "sampling_params": sampling, "stream": number % 2 == 0}
 
-    client, engines = endpoint.runpod_client(), endpoint.worker_status()["engine_pids"]
+    client, engines = small_worker.runpod_client(), small_worker.worker_status()["engine_pids"]
     running = [client.run(job(number)) for number in range(30)]
-    replies = [endpoint.wait(one.job_id) for one in running]
+    replies = [small_worker.wait(one.job_id) for one in running]
     for number, reply in enumerate(replies):
         tokens = {"route": "/detokenize", "body": {"tokens": [1000 + number] * (10 + number)}}
-        assert native_text(reply["output"]) == output_of(endpoint, tokens)["prompt"]
+        assert native_text(reply["output"]) == output_of(small_worker, tokens)["prompt"]
         usage = reply["output"][0]["usage"]
         assert (usage["input"], usage["output"]) == (1 + number, 10 + number)
-    assert endpoint.worker_status()["engine_pids"] == engines
-    assert len(endpoint.workers) == 1
+    assert small_worker.worker_status()["engine_pids"] == engines
+    assert len(small_worker.workers) == 1
 
 
-def test_a_prompt_stops_at_100_tokens_and_a_chat_goes_on(endpoint):
+def test_a_prompt_stops_at_100_tokens_and_a_chat_goes_on(small_worker):
     sampling = {"temperature": 0, "min_tokens": 100, "allowed_token_ids": [2, 1000]}
     sampling |= {"logit_bias": {"2": 100}}  # the end token wins as soon as it may
     jobs = [{"prompt": "Hi"}, {"messages": QUESTION}]
-    ids = [endpoint.run(job | {"sampling_params": sampling}) for job in jobs]
-    prompt, chat = (endpoint.wait(job_id)["output"][0] for job_id in ids)
+    ids = [small_worker.run(job | {"sampling_params": sampling}) for job in jobs]
+    prompt, chat = (small_worker.wait(job_id)["output"][0] for job_id in ids)
     assert (prompt["usage"]["output"], prompt["choices"][0]["finish_reason"]) == (100, "length")
     assert (chat["usage"]["output"], chat["choices"][0]["finish_reason"]) == (101, "stop")
 

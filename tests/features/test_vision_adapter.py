@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 from testbed.harness import START_TIMEOUT, Endpoint
-from testbed.peft_adapters import peft_adapter
 from testbed.real_models import linked_model
+from testbed.reference import peft_adapter
 
 pytestmark = pytest.mark.engine
 

@@ -1,45 +1,20 @@
 """On real vLLM: a job's text stays out of the log, and a bug of ours is called one."""
 
 import json
-import sys
 
 import pytest
 
-from testbed.harness import Endpoint, error_of
+from testbed.harness import error_of
 from testbed.real_models import small_model
-
-pytestmark = pytest.mark.engine
 
 MARK = "zebra"
 CHAT = {"messages": [{"role": "user", "content": MARK}], "max_tokens": 4}
-# Its limits are checked inside vLLM's app, and there raise the exception that a job names.
-HANDLER = """
-import builtins
-import vllm_worker
-from vllm_worker.engine.call import current_call
-from vllm_worker.limits import JobLimits
-
-check = JobLimits.check
-
-def buggy(self, *arguments):
-    body = call.request.body.decode() if (call := current_call.get()) else ""
-    for kind in ("TypeError", "KeyError", "ValueError"):
-        if kind in body:
-            raise getattr(builtins, kind)(body)
-    return check(self, *arguments)
-
-JobLimits.check = buggy
-vllm_worker.start()
-"""
 
 
-@pytest.fixture(scope="module")
-def worker(tmp_path_factory):
-    file = tmp_path_factory.mktemp("handler") / "mine.py"
-    file.write_text(HANDLER)
-    variables = {"MODEL_NAME": small_model(), "SERVED_MODEL_NAME": "public"}
-    with Endpoint(command=[sys.executable, str(file)], **variables) as running:
-        yield running.wait_ready()
+@pytest.fixture
+def worker(small_worker):
+    """It runs buggy_handler.py."""
+    return small_worker
 
 
 @pytest.mark.parametrize("stream", [False, True])

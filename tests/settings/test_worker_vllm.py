@@ -1,8 +1,10 @@
-"""An endpoint keeps the variables that it had under worker-vllm."""
+"""An endpoint keeps the variables that it had under worker-vllm.
+
+tests/features/test_console_worker.py starts a worker with them.
+"""
 
 import pytest
 
-from testbed.harness import Endpoint, native_text
 from tests.settings.console import console_variables
 from vllm_worker.settings import legacy
 
@@ -109,38 +111,6 @@ def test_renamed_variables_are_translated_and_yield_to_the_new_name(load):
     assert (flags["runner"], flags["convert"]) == ("pooling", "classify")
     assert flags["attention_backend"] == "FLASHINFER"
     assert load(LOAD_FORMAT="bitsandbytes").flags["quantization"] == "bitsandbytes"
-
-
-@pytest.mark.engine
-def test_a_worker_with_the_consoles_values_serves_both_generations_of_clients():
-    variables = {
-        **console_variables(),
-        "BASE_PATH": "/nonexistent/runpod-volume",
-        "VLLM_PORT": "tcp://127.0.0.1:8000",
-        # On a CPU, compiling takes minutes and the memory share means the machine's RAM.
-        "ENFORCE_EAGER": "True",
-        "VLLM_CPU_KVCACHE_SPACE": "1",
-        "CUSTOM_CHAT_TEMPLATE": "{% for m in messages %}{{ m.content }}{% endfor %}",
-    }
-    sampling = {"temperature": 0, "max_tokens": 6}
-    prompt = "The capital of France is"
-    messages = [{"role": "user", "content": prompt}]
-    with Endpoint(**variables) as endpoint:
-        endpoint.wait_ready()
-        old_fields = {"max_batch_size": 50, "min_batch_size": 1, "batch_size_growth_factor": 3}
-        job = {"prompt": prompt, "sampling_params": sampling, **old_fields}
-        [whole] = endpoint.runsync(job)["output"]
-        streamed = list(endpoint.stream(endpoint.run({**job, "stream": True})))
-        chat = {"route": "/v1/chat/completions", "body": {"messages": messages, **sampling}}
-        [answer] = endpoint.runsync(chat)["output"]
-        log = endpoint.log
-    text = whole["choices"][0]["text"]
-    assert "Paris" in text
-    assert native_text([whole]) == native_text(streamed) == text
-    assert whole["usage"]["output"] == whole["usage"]["completion_tokens"] == 6
-    # The custom template adds nothing to the message, so the chat continues the same prompt.
-    assert answer["choices"][0]["message"]["content"] == text
-    assert log.count("SWAP_SPACE") == 1
 
 
 def test_a_config_of_worker_vllms_own_loads(load, tmp_path):

@@ -1,72 +1,41 @@
-"""An engine that is built while its weights arrive gives what a plain load gives."""
+"""An engine that is built while its weights arrive gives what a plain load gives.
+
+The case with two ranks is in tests/features/test_adapters.py, which has such a worker.
+"""
 
 import json
-import subprocess
-import sys
-import threading
-from pathlib import Path
 
 import pytest
 
-from testbed.harness import HANDLER, ROOT, START_TIMEOUT, Endpoint, error_of, wait_for
-from testbed.made_up_models import REPO
+from testbed.harness import HANDLER, START_TIMEOUT, Endpoint, error_of, wait_for
 from testbed.real_models import write_small_model
 from testbed.sources import Hub
+from tests.startup.arriving_weights import logprobs, logprobs_of_an_early_start, publish
 from tests.support import Process, has_awq_kernel
 
 pytestmark = pytest.mark.engine
 
-JOB = {"prompt": "The capital of France is", "max_tokens": 4, "temperature": 0, "logprobs": 3}
 LOADING = "Loading safetensors checkpoint shards"
-TWO_DEVICES = {
-    "TENSOR_PARALLEL_SIZE": "2",
-    "KV_CACHE_MEMORY_BYTES": str(2**27),
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "OMP_NUM_THREADS": "1",
-    "GLOO_SOCKET_IFNAME": "lo",
-}
 
 
-def publish(hub, folder):
-    """Returns the variables of a new container, and what lets the last shard's data go."""
-    files = {path.name: path for path in Path(folder).iterdir()}
-    hub.publish(REPO, files)
-    last, release = max(name for name in files if name.endswith("safetensors")), threading.Event()
-
-    def hold(request):
-        is_header = request.headers.get("Range", "").endswith(f"-{2**17 - 1}")
-        return request.path.endswith(last) and not is_header and not release.wait(START_TIMEOUT)
-
-    hub.intercept = hold
-    disk = {"LOCAL_CACHE_DIR": f"{folder}-disk", "HF_HOME": None, "HF_HUB_CACHE": None}
-    return {"MODEL_NAME": REPO, "HF_ENDPOINT": hub.url, **disk}, release
+def test_a_model_with_a_tied_head_gives_the_logprobs_of_a_plain_load(small_worker, tmp_path):
+    write_small_model(tmp_path / "model", shards=3, tie_word_embeddings=True)
+    assert logprobs_of_an_early_start(tmp_path / "model") == logprobs(small_worker)
 
 
-def logprobs(endpoint):
-    [output] = endpoint.runsync(JOB, START_TIMEOUT)["output"]
-    return output["choices"][0]["logprobs"]["top_logprobs"]
+@pytest.mark.parametrize("kind", ["awq" if has_awq_kernel() else "untied"])
+def test_a_model_with_its_own_head_gives_the_logprobs_of_a_plain_load(tmp_path, kind):
+    from testbed.awq import quantise
 
-
-@pytest.mark.parametrize("kind", ["tied", "awq" if has_awq_kernel() else "untied", "parallel"])
-def test_logprobs_equal_those_of_a_plain_load(tmp_path, kind):
     folder = tmp_path / "model"
-    shards = 1 if kind == "awq" else 3
-    write_small_model(folder, shards=shards, tie_word_embeddings=kind == "tied")
-    variables = TWO_DEVICES if kind == "parallel" else {}
+    write_small_model(folder, shards=1 if kind == "awq" else 3, tie_word_embeddings=False)
+    variables = {}
     if kind == "awq":
-        subprocess.run([sys.executable, "-m", "testbed.awq", folder], cwd=ROOT, check=True)
+        quantise(folder)
         variables = {"DTYPE": "bfloat16"}
     with Endpoint(MODEL_NAME=str(folder), **variables) as plain:
         expected = logprobs(plain)
-    with Hub() as hub:
-        container, release = publish(hub, folder)
-        with Endpoint(**container, **variables) as early:
-            try:
-                early.wait_log("Initializing model took", START_TIMEOUT)
-            finally:
-                release.set()
-            assert logprobs(early) == expected
-            assert "vLLM failed to start" not in early.log
+    assert logprobs_of_an_early_start(folder, **variables) == expected
 
 
 def test_a_corrupt_shard_ends_the_start_with_the_downloads_own_error(tmp_path):

@@ -1,4 +1,3 @@
-import json
 import signal
 import socket
 import subprocess
@@ -6,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from testbed.harness import HANDLER, Endpoint, error_of, native_text, wait_for
+from testbed.harness import Endpoint, error_of, native_text, wait_for
 from testbed.real_models import linked_model
-from tests.support import Process, free_port
+from testbed.reference import greedy_answer
+from tests.support import TWO_RANKS, Process, free_port
 from vllm_worker.errors import WorkerError
 from vllm_worker.startup.cluster import Cluster
 from vllm_worker.system.processes import NewProcesses
@@ -23,11 +23,7 @@ def node(rank, port, **variables):
         "NODE_RANK": str(rank),
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
-        "TENSOR_PARALLEL_SIZE": "2",
-        "KV_CACHE_MEMORY_BYTES": str(2**27),
-        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-        "OMP_NUM_THREADS": "1",
-        "GLOO_SOCKET_IFNAME": "lo",
+        **TWO_RANKS,
         **variables,
     }
 
@@ -79,10 +75,8 @@ def test_a_node_that_lacks_files_is_named_in_the_jobs_error(tmp_path):
 
 
 @pytest.mark.engine
-def test_two_nodes_give_the_text_of_one_and_a_dead_node_is_named():
-    with Process([*HANDLER, "--test_input", json.dumps({"input": JOB})], MODEL_NAME=GPT2) as alone:
-        assert alone.wait() == 0
-        expected = native_text(json.loads(alone.stdout)["output"])
+def test_two_nodes_give_the_text_of_transformers_and_a_dead_node_is_named(tmp_path):
+    expected = greedy_answer(linked_model(tmp_path, GPT2), JOB["prompt"], JOB["max_tokens"])["text"]
     port = free_port()
     with (
         Endpoint(**node(0, port, MODEL_NAME=GPT2)) as head,

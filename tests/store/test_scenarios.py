@@ -1,15 +1,13 @@
 """The three reports that the store exists for, each ending in text from real vLLM."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-from testbed.harness import HANDLER, MODEL, ROOT, native_text
+from testbed.harness import HANDLER, MODEL, native_text
 from testbed.made_up_models import as_json, cache, write
-from testbed.real_models import model_files
+from testbed.real_models import model_files, small_model
 from testbed.sources import BUCKET
 from tests.support import COMMAND, has_awq_kernel, with_mounts
 
@@ -62,10 +60,8 @@ def test_read_only_volume_fetches_only_the_missing_tokenizer(machine, hub, real_
     assert all(commit in line for line in hub.requests if "/resolve/" in line)
 
 
-def test_the_bare_local_run_gives_text_behind_a_mirror_that_knows_no_commits(
-    machine, hub, real_files
-):
-    hub.publish(MODEL, real_files)
+def test_the_bare_local_run_gives_text_behind_a_mirror_that_knows_no_commits(machine, hub):
+    hub.publish(MODEL, {path.name: path for path in Path(small_model()).iterdir()})
     hub.by_branch_only = True
     result = machine.run([*HANDLER, "--test_input"], MODEL_NAME="")
     assert result.returncode == 0, result.stderr[-6000:]
@@ -73,13 +69,23 @@ def test_the_bare_local_run_gives_text_behind_a_mirror_that_knows_no_commits(
 
 
 @pytest.mark.parametrize("weights", ["awq" if has_awq_kernel() else "unquantised"])
-def test_a_read_only_folder_needs_no_revision_and_no_network(machine, hub, real_files, weights):
-    folder = write(machine.root / "plain", contents(real_files))
+def test_a_read_only_folder_needs_no_revision_no_network_and_no_code_that_vllm_has(
+    machine, hub, real_files, weights
+):
+    from testbed.awq import quantise
+
+    config = edited_config(real_files, auto_map={"AutoConfig": "configuration_gone.Config"})
+    folder = write(machine.root / "plain", contents(real_files) | {"config.json": config})
     if weights == "awq":
-        subprocess.run([sys.executable, "-m", "testbed.awq", folder], cwd=ROOT, check=True)
-    dtype = "bfloat16" if weights == "awq" else "float32"
-    result = machine.run([*with_mounts(read_only=folder), *RUN], MODEL_NAME=folder, DTYPE=dtype)
+        quantise(folder)
+    result = machine.run(
+        [*with_mounts(read_only=folder), *RUN],
+        MODEL_NAME=folder,
+        DTYPE="bfloat16" if weights == "awq" else "float32",
+        TRUST_REMOTE_CODE="true",
+    )
     assert_answered(result)
+    assert "configuration_gone.py is missing" in result.stderr
     assert hub.requests == []
 
 
@@ -108,11 +114,3 @@ def test_a_filtered_download_is_completed_from_its_bucket(machine, s3, real_file
         TRUST_REMOTE_CODE="true",
     )
     assert_answered(completed)
-
-
-def test_a_built_in_architecture_runs_without_its_missing_code(machine, real_files):
-    config = edited_config(real_files, auto_map={"AutoConfig": "configuration_gone.Config"})
-    folder = write(machine.root / "short", contents(real_files) | {"config.json": config})
-    result = machine.run(RUN, MODEL_NAME=folder, TRUST_REMOTE_CODE="true")
-    assert_answered(result)
-    assert "configuration_gone.py is missing" in result.stderr
