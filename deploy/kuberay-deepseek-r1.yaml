@@ -34,7 +34,7 @@ spec:
         initContainers: &fetch
           - name: fetch
             # Replace with your image, built with WITH_RAY=true.
-            image: &image registry.example/vllm-worker:0.1.0-ray
+            image: &image registry.example/vllm-worker:0.2.0-ray
             command: [vllm-worker, fetch]
             env: &settings
               - {name: MODEL_NAME, value: deepseek-ai/DeepSeek-R1}

@@ -55,10 +55,27 @@ def worker_environment(**variables: str | None) -> dict[str, str]:
     return {name: value for name, value in environment.items() if value is not None}
 
 
+class _PoolForEachThread(httpx.BaseTransport):
+    """In a pool that threads share, one can close the socket that another has just taken."""
+
+    def __init__(self) -> None:
+        self._pools: dict[int, httpx.HTTPTransport] = {}
+
+    def handle_request(self, request: httpx.Request) -> httpx.Response:
+        thread = threading.get_ident()
+        if thread not in self._pools:
+            # Loopback needs no TLS, and loading the certificates would take longer than a job.
+            self._pools[thread] = httpx.HTTPTransport(verify=False)
+        return self._pools[thread].handle_request(request)
+
+    def close(self) -> None:
+        for pool in self._pools.values():
+            pool.close()
+
+
 def shared_client(url: str) -> httpx.Client:
-    """For many threads. A pool that trims itself can close the socket that another just took."""
-    limits = httpx.Limits(max_keepalive_connections=None, keepalive_expiry=None)
-    return httpx.Client(base_url=url, timeout=START_TIMEOUT, limits=limits, trust_env=False)
+    transport = _PoolForEachThread()
+    return httpx.Client(base_url=url, timeout=START_TIMEOUT, transport=transport, trust_env=False)
 
 
 def wait_for(condition: Callable[[], T], timeout: float = 30.0, what: str = "") -> T:

@@ -140,7 +140,7 @@ def test_vllms_class_has_each_member_of_our_protocol(
 def test_the_variables_and_modules_that_are_named_in_strings_exist(source: Path) -> None:
     from vllm import envs
 
-    if source.name in ("table.py", "front_rows.py"):  # their rows say which releases they are for
+    if source.name == "table.py":  # its rows say which releases they are for
         return
     tree = ast.parse(source.read_text())
     strings = {str(node.value) for node in ast.walk(tree) if isinstance(node, ast.Constant)}

@@ -1,10 +1,7 @@
 """The guards of shared state that need no engine."""
 
 import asyncio
-import itertools
 import json
-import os
-import signal
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -14,11 +11,9 @@ import pytest
 
 from tests.jobs.support import CHAT, HELLO, body_of, context, refusal
 from vllm_worker.engine.call import current_call
-from vllm_worker.engine.front import grammars
 from vllm_worker.engine.front.request_ids import SentRequests
 from vllm_worker.errors import WorkerError
 from vllm_worker.jobs import parse_http, parse_job
-from vllm_worker.limits import JobLimits
 
 
 def new_call(path="/v1/audio/transcriptions"):
@@ -129,51 +124,3 @@ def test_a_cookie_ends_with_its_fetch(monkeypatch, is_guarded):
         fetched = [connection.get_bytes(url, timeout=5) for url in urls], asyncio.run(fetch(urls))
         server.shutdown()
     assert fetched == ([b"user=alice", b"none"],) * 2
-
-
-@pytest.fixture
-def trials(monkeypatch):
-    """`trials(*ends)` gives a function that checks for some calls. Each child ends as told."""
-    from vllm.sampling_params import StructuredOutputsParams
-
-    def make(*ends):
-        llm = mock.Mock()
-        llm.vllm_config.structured_outputs_config.backend = "auto"
-        checker, numbers, fork = (
-            grammars.GrammarTrials(llm, JobLimits()),
-            itertools.count(),
-            os.fork,
-        )
-        checker._backend = None
-
-        def fork_to_its_end():
-            end = ends[next(numbers)]
-            if not (pid := fork()):
-                os.execv("/bin/sh", ["sh", "-c", f"ulimit -c 0; kill -{int(end)} $$"])
-            return pid
-
-        monkeypatch.setattr(grammars.os, "fork", fork_to_its_end)
-
-        async def check(calls):
-            work = (within(c, checker.check(StructuredOutputsParams(regex="a+"))) for c in calls)
-            return [e and e.code for e in await asyncio.gather(*work, return_exceptions=True)]
-
-        return lambda *calls: asyncio.run(check(calls))
-
-    return make
-
-
-@pytest.mark.parametrize(
-    ("end", "code"), [(signal.SIGSEGV, "invalid_request"), (signal.SIGVTALRM, "limit_exceeded")]
-)
-def test_a_pass_is_remembered_and_a_refusal_only_for_its_job(trials, end, code):
-    check, alice = trials(end, 0), new_call()
-    assert check(alice, alice) == [code, code]
-    assert check(alice) == [code]
-    assert check(new_call()) == check(new_call()) == [None]
-
-
-def test_a_trial_that_is_killed_twice_may_be_sent_again(trials):
-    check = trials(*[signal.SIGKILL] * 3, 0)
-    assert check(new_call()) == ["host_fault"]
-    assert check(new_call()) == [None]

@@ -6,7 +6,7 @@ import json
 import logging
 import re
 from collections.abc import Iterator, Mapping
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 from urllib.parse import urlsplit
 
 import msgspec
@@ -25,7 +25,7 @@ _STREAM_POLL_SECONDS = 0.02
 _NEWS_SECONDS = 15
 _WAITING = ("IN_QUEUE", "IN_PROGRESS")
 
-Body = dict[str, object]
+Body = dict[str, Any]
 
 
 class _Job(TypedDict):

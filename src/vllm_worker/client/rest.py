@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from typing import Required, TypedDict, TypeVar
+from typing import Any, Required, TypedDict, TypeVar
 from urllib.parse import quote
 
 import msgspec
@@ -165,7 +165,7 @@ class RestClient:
             path = f"/serverless?cursor={quote(cursor, safe='')}"
 
     def _call(
-        self, method: str, path: str, body: object = None, timeout: float = _TIMEOUT_SECONDS
+        self, method: str, path: str, body: Any = None, timeout: float = _TIMEOUT_SECONDS
     ) -> object:
         try:
             reply = self._session.request(

@@ -176,7 +176,6 @@ def _can_start_early(settings: Settings, facts: Facts) -> bool:
         and flags.get(FlagName.NNODES, 1) == 1
         and flags.get(FlagName.DISTRIBUTED_EXECUTOR_BACKEND) != "ray"
         and flags.get(FlagName.DATA_PARALLEL_BACKEND) != "ray"
-        and "vllm_worker" in settings.variables.get("VLLM_PLUGINS", "vllm_worker")
     )
 
 

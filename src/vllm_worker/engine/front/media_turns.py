@@ -67,7 +67,7 @@ class MediaUse:
             yield
 
     def prepared(self, identity: int, tensor_bytes: int | None) -> None:
-        """Notes that a prompt of the call has reached the engine, with its tensors if it has any."""
+        """Notes that a prompt of the call has reached the engine, with its tensors if any."""
         self._rooms.all_jobs.leave(self)
         self._rooms.files.change(self, calls=0)
         self._rooms.pixels.change(self, calls=0)

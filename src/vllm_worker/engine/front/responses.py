@@ -83,7 +83,7 @@ def keep_responses(state: State, *, owner_decided: bool) -> None:
     class Responses(OpenAIServingResponses):  # type: ignore[misc]
         def __init__(self, built: object) -> None:
             # vLLM's constructor takes other arguments in each release, so its work is taken over.
-            vars(self).update(vars(built))
+            self.__dict__ |= vars(built)
             if not owner_decided:
                 kept = KeptResponses()
                 self.enable_store = True
