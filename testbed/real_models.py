@@ -81,7 +81,8 @@ def write_small_model(folder: Path, *, shards: int = 1, stored: str = "float32",
     for shard in set(homes.values()):
         part = {name: weights[name] for name in weights if homes[name] == shard}
         save_file(part, folder / shard, {"format": "pt"})
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    index = {"metadata": {}, "weight_map": homes}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     return str(folder)
 
 

@@ -6,6 +6,7 @@ all the others that use the worker, and ends it.
 """
 
 import gc
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -59,6 +60,12 @@ def limited_worker() -> Iterator[Endpoint]:
         MAX_JOB_MESSAGES="2",
     ) as running:
         yield running.wait_ready()
+
+
+@pytest.fixture(autouse=True)
+def log_reaches_caplog(monkeypatch: pytest.MonkeyPatch) -> None:
+    """A command that an earlier test ran in this process has given the log its own handler."""
+    monkeypatch.setattr(logging.getLogger("vllm_worker"), "propagate", True)
 
 
 @pytest.fixture

@@ -156,7 +156,10 @@ def test_its_other_examples_are_the_programs_that_the_feature_tests_run(name):
 
     def code_of(file):
         module = ast.parse(file.read_text())
-        return [ast.dump(node) for node in module.body[bool(ast.get_docstring(module)) :]]
+        for node in ast.walk(module):
+            if isinstance(node, ast.Module | ast.FunctionDef) and ast.get_docstring(node):
+                del node.body[0]
+        return ast.dump(module)
 
     assert code_of(released(f"examples/{name}.py", LAST)) == code_of(ROOT / f"examples/{name}.py")
 

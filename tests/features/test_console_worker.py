@@ -70,6 +70,7 @@ def worker(adapters):
         "CUSTOM_CHAT_TEMPLATE": TEMPLATE,
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "true",
         "ALLOWED_ROUTES": "/v1/load_*",
+        "TOOL_CALL_PARSER": "auto",
         # On a CPU, compiling takes minutes and the memory share means the machine's RAM.
         "ENFORCE_EAGER": "True",
         "VLLM_CPU_KVCACHE_SPACE": "1",

@@ -15,8 +15,7 @@ TEXT = b'data: {"choices":[{"index":0,"text":"a"}]}\n\n'
 
 
 @pytest.fixture
-def post(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("vllm_worker"), "propagate", True)
+def post(caplog):
     caplog.set_level(logging.INFO, "vllm_worker")
 
     async def post(app, body, **options):

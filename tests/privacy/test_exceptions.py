@@ -21,8 +21,7 @@ JOB = {"prompt": PROMPT, "max_tokens": 1}
 
 
 @pytest.fixture(autouse=True)
-def log(monkeypatch, caplog):
-    monkeypatch.setattr(logging.getLogger("vllm_worker"), "propagate", True)
+def log(caplog):
     caplog.set_level(logging.INFO, "vllm_worker")
 
 

@@ -26,8 +26,7 @@ ENDLESS = {"prompt": "Go", "max_tokens": 10**9, "stream": True}
 
 
 @pytest.fixture(autouse=True)
-def readable_log(monkeypatch, caplog):
-    monkeypatch.setattr(logging.getLogger("vllm_worker"), "propagate", True)
+def readable_log(caplog):
     caplog.set_level(logging.INFO, "vllm_worker")
 
 

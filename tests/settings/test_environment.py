@@ -157,8 +157,7 @@ def test_a_near_miss_is_pointed_out(load, typed, meant):
     assert load(**{typed: "1"}).warnings == (f"{typed} is not a setting. Did you mean {meant}?",)
 
 
-def test_the_log_gives_sources_and_no_secrets(load, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("vllm_worker"), "propagate", True)
+def test_the_log_gives_sources_and_no_secrets(load, caplog):
     settings = load(
         MODEL_REVISION="v1",
         API_KEY="SECRET1",
@@ -184,7 +183,7 @@ def test_a_fault_does_not_quote_a_secret(refusal):
 
 def test_loading_settings_imports_nothing_heavy(facts):
     script = (
-        "import sys; from vllm_worker import facts, settings;"
+        "import sys; from vllm_worker import settings; from vllm_worker.vllm_facts import facts;"
         "settings.load_settings({'CUSTOM_CHAT_TEMPLATE': '{{ messages }}'}, facts.load_facts());"
         "print(sorted({'vllm', 'torch', 'transformers', 'yaml'} & sys.modules.keys()))"
     )

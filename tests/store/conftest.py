@@ -116,8 +116,6 @@ def machine(
     os.environ.update(machine.variables)
     monkeypatch.setattr(retries, "LISTING_DELAYS", (0, 0, 0))
     monkeypatch.setattr(retries, "TRANSFER_DELAYS", (0, 0, 0))
-    # The commands stop the package's log from reaching pytest's capture.
-    monkeypatch.setattr(logging.getLogger("vllm_worker"), "propagate", True)
     monkeypatch.setattr(logging.getLogger("vllm_worker"), "handlers", [logging.NullHandler()])
     yield machine
     monkeypatch.undo()

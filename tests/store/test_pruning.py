@@ -29,4 +29,4 @@ def test_hf_cache_lists_prunes_and_removes(machine, hub):
     doctor = machine.command("doctor", HF_HUB_OFFLINE="1")
     assert (doctor.returncode, "Ready to start" in doctor.stdout) == (0, True)
     hf("rm", f"model/{REPO}", "--yes")
-    assert not list(machine.root.rglob("*.safetensors"))
+    assert not list(machine.base.rglob("*.safetensors"))

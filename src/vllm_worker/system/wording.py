@@ -24,4 +24,4 @@ def shorten(text: str, longest: int) -> str:
     if len(text) <= longest:
         return text
     half = longest // 2
-    return f"{text[:half]} [...] {text[-half:]} ({len(text)} characters)"
+    return f"{text[:half]} [{len(text) - 2 * half} more characters] {text[-half:]}"

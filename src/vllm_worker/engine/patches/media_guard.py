@@ -84,7 +84,7 @@ def _async_client(check: Check) -> aiohttp.ClientSession:
 
 def _sync_client(check: Check) -> requests.Session:
     def open_socket(connection: HTTPConnection) -> socket.socket:
-        failure = OSError(f"Cannot connect to host {connection.host}")
+        cause = None
         for *_, address in socket.getaddrinfo(connection.host, None, type=socket.SOCK_STREAM):
             host = str(address[0])
             check(host)
@@ -93,8 +93,8 @@ def _sync_client(check: Check) -> requests.Session:
                     (host, connection.port), connection.timeout
                 )
             except OSError as error:
-                failure.__cause__ = error
-        raise failure
+                cause = error
+        raise OSError(f"Cannot connect to host {connection.host}") from cause
 
     def checked(pool: type[urllib3.HTTPConnectionPool]) -> type:
         connection = type("CheckedConnection", (pool.ConnectionCls,), {"_new_conn": open_socket})
