@@ -18,6 +18,8 @@ from vllm_worker.vllm_facts.flag_names import FlagName
 
 USUAL_JOB_TOKENS = 4096
 _UNKNOWN_CONTEXT = 2048  # vLLM's choice when the config has none
+# vLLM 0.36 has no default share. It takes this much, or more if it measures that there is room.
+_USUAL_MEMORY_SHARE = 0.92
 _GPU_COUNTS = (1, 2, 4, 8)
 
 
@@ -47,7 +49,7 @@ def choices_for(
 ) -> list[GpuChoice]:
     share = facts.flags[FlagName.GPU_MEMORY_UTILIZATION]
     flags = {
-        share.name: share.default,
+        share.name: share.default or _USUAL_MEMORY_SHARE,
         FlagName.MAX_NUM_SEQS: 1024,
         **sequences_for(model.settings.max_concurrency, model.settings.flags),
         **model.settings.flags,
