@@ -7,7 +7,7 @@ JOBS ?= 2
 BIN := .venv/bin
 PYTEST = PATH="$(CURDIR)/.venv-tools/bin:$$PATH" $(BIN)/python -m pytest -n $(JOBS) --dist loadgroup
 
-.PHONY: run test quick parity rehearse lint bench soak check-vllm docs lock setup venv
+.PHONY: run test quick parity rehearse lint bench soak check-vllm docs kernels lock setup venv
 
 run: setup
 	$(BIN)/python handler.py --test_input $(ARGS)
@@ -44,6 +44,9 @@ check-vllm: venv
 docs: setup
 	$(BIN)/python -m builder.configuration_page
 	$(BIN)/python -m builder.image_facts
+
+kernels: setup
+	$(BIN)/python -m testbed.rehearsal.common_kernels $(ARGS)
 
 lock:
 	$(PYTHON) -m builder.lock $(ARGS)

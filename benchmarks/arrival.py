@@ -35,11 +35,15 @@ class _Link:
         time.sleep(max(0, done - time.monotonic()))
 
 
+def write_large_model(folder: Path) -> Path:
+    return Path(write_small_model(folder, shards=9, stored="float16", **_SHAPE, **_HEADS))
+
+
 def measure(rounds: int) -> Iterator[tuple[str, str, float]]:
     """Yields row, side and seconds."""
     sides = {"ours": {}, "baseline": {"command": (sys.executable, "-c", _WITHOUT_EARLY_START)}}
     with tempfile.TemporaryDirectory() as folder, Hub() as hub:
-        write_small_model(Path(folder), shards=9, stored="float16", **_SHAPE, **_HEADS)
+        write_large_model(Path(folder))
         hub.publish(REPO, {path.name: path for path in Path(folder).iterdir()})
         hub.before_sending = (link := _Link()).carry
         for _ in range(rounds):

@@ -15,8 +15,10 @@ from benchmarks import (
     arrival,
     chart,
     cuda_start,
+    first_start,
     hashing,
     isolation,
+    large_weights,
     layers,
     loop,
     servers,
@@ -30,7 +32,9 @@ WARM, EMPTY = "s to first result, model on the volume", "s to first result, empt
 MEMORY = "MB of memory (PSS)"
 POST_LATENCY = 0.15
 MODULES = {
+    "first": first_start,
     "cuda": cuda_start,
+    "weights": large_weights,
     "arrival": arrival,
     "adapters": adapters,
     "sharing": isolation,

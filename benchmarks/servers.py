@@ -35,6 +35,7 @@ class Server:
     seconds_to_first_result: float
     complete: Callable[[Body], Body]
     endpoint: Endpoint | None = None
+    url: str = ""  # of vLLM's own server
 
     def memory_mb(self) -> float:
         return sum(process.memory_full_info().pss for process in self._processes()) / 1e6
@@ -112,7 +113,8 @@ def vllm_server(
     command += ["--model", model, "--host", "127.0.0.1", "--port", str(port)]
     for name, value in flags.items():
         command += [f"--{name.replace('_', '-')}", *([] if value == "true" else [value])]
-    client = shared_client(f"http://127.0.0.1:{port}")
+    url = f"http://127.0.0.1:{port}"
+    client = shared_client(url)
 
     def complete(body: Body) -> Body:
         return dict(client.post("/v1/completions", json=body).raise_for_status().json())
@@ -132,7 +134,7 @@ def vllm_server(
             else:
                 log.seek(0)
                 raise RuntimeError(f"vLLM's server did not start:\n{log.read()[-4000:]}")
-            yield Server(process.pid, time.monotonic() - started, complete)
+            yield Server(process.pid, time.monotonic() - started, complete, url=url)
         finally:
             process.terminate()  # it frees its shared memory only on a normal exit
             with contextlib.suppress(subprocess.TimeoutExpired):

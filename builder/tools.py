@@ -11,7 +11,8 @@ _FOLDER = ROOT / ".venv-tools"
 # conda-forge's package -> a file of it, and the versions that will do
 _TOOLS = {
     "seaweedfs": ("bin/weed", ">=4"),
-    "libfuse3": ("lib/libfuse3.so", ">=3.10"),
+    # conda-forge's build of 3.18 never answers statx, with which safetensors opens a file.
+    "libfuse3": ("lib/libfuse3.so", ">=3.10,<3.18"),
     "actionlint": ("bin/actionlint", ">=1.7"),
     "shellcheck": ("bin/shellcheck", ">=0.10"),
 }

@@ -13,6 +13,7 @@ from builder.check_vllm import locked_versions
 from builder.environment import ROOT, lock_path, pinned_uv
 from builder.image import missing_from
 from builder.tools import python_of
+from vllm_worker.engine.kernels.baking import LIST as COMMON_KERNELS
 from vllm_worker.vllm_facts.images import base_image
 
 PINNED = locked_versions()["vllm"]
@@ -49,6 +50,7 @@ def install(version: str) -> Installation:
 def _digest_of_inputs() -> str:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     locks = [lock_path(name).read_text() for name in ("gpu", "image")]
+    locks.append(COMMON_KERNELS.read_text())
     return hashlib.sha256(json.dumps([str(ROOT), project, locks]).encode()).hexdigest()
 
 
@@ -81,5 +83,5 @@ def _build(installation: Installation) -> None:
     uv(*add, "--no-deps", "--no-build-isolation", "--editable", ROOT)
     subprocess.run([installation.python, "-m", "vllm_worker.vllm_facts.facts"], check=True)
     # Of what the image bakes, all but the inspection of every architecture, which takes minutes.
-    bake = "from vllm_worker.engine.prepare import *; save_index(BAKED)"
+    bake = "from vllm_worker.engine.prepare import *; save_index(BAKED); bake_common_kernels()"
     subprocess.run([installation.python, "-c", bake], check=True)

@@ -86,7 +86,8 @@ def test_a_model_that_only_the_newest_release_knows_moves_the_endpoint_to_its_cu
     assert "taken to hold vLLM 0.32" in run(*DEPLOY).stdout
     old, new = image_facts(), image_facts(NEWEST_RELEASE)
     architecture = min(n for n in new.architectures - old.architectures if "CausalLM" in n)
-    files = {"config.json": config(model_type="brand_new", architectures=[architecture])}
+    sizes = {"num_hidden_layers": 2, "num_attention_heads": 4, "hidden_size": 256}
+    files = {"config.json": config(model_type="brand_new", architectures=[architecture], **sizes)}
     hub.publish(REPO, tiny_model() | files)
     assert "pass --vllm 0.36" in run(*DEPLOY).stderr
 

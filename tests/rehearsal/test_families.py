@@ -1,4 +1,4 @@
-"""Each family starts at the GPU's defaults, compiled and with graphs, and completes a job."""
+"""Each family starts at the GPU's defaults, with graphs, compiled or not, and completes a job."""
 
 import threading
 from pathlib import Path
@@ -15,12 +15,17 @@ SPAWNED = "the engine is spawned"
 WITHOUT_FLASHINFER = {"ATTENTION_BACKEND": "TRITON_ATTN"}
 
 
-def test_a_job_completes(stage, family, gpus):
+@pytest.mark.parametrize("disk", ["bare", "volume"])
+def test_a_job_completes(stage, family, gpus, disk):
     variables = WITHOUT_FLASHINFER if gpus.capability == BLACKWELL.capability else {}
+    if disk == "bare":
+        variables = {**variables, "BASE_PATH": "/nonexistent"}
     with stage.endpoint(gpus, MODEL_NAME=stage.model(family), **variables) as endpoint:
         assert_serves(endpoint)
         log = endpoint.log
     assert "start failed" not in log
+    assert "starting again" not in log
+    assert ("torch.compile is off" in log) == (disk == "bare")
     assert "Graph capturing finished" in log
     assert f"tensor parallel size {gpus.count}, of {gpus.count} GPUs" in log
     assert "We must use the `spawn`" not in log

@@ -126,6 +126,12 @@ class Engine:
         missing_names.check_start()
         await self._llm.reset_mm_cache()
 
+    async def require_graphs(self) -> None:
+        """Without torch.compile, vLLM drops CUDA graphs if they cannot hold the attention."""
+        has_them = await self._llm.collective_rpc("has_cuda_graphs")
+        if self._config.compilation_config.cudagraph_mode and not all(has_them):
+            raise RuntimeError("This model's attention needs torch.compile for CUDA graphs.")
+
     async def build_app(self) -> None:
         args = self._args
         tasks = await self._llm.get_supported_tasks()

@@ -16,6 +16,7 @@ from vllm_worker.engine.patches import (
     media_cache,
     nan_flags,
     quick_start,
+    sampler_kernels,
     tokenizer_label,
 )
 from vllm_worker.engine.versions import vllm_version
@@ -82,6 +83,7 @@ def _install() -> None:
     nan_flags.install()
     media_cache.install()
     quick_start.install()
+    sampler_kernels.install()
 
 
 def _is_not_about_our_scheduler(record: logging.LogRecord) -> bool:

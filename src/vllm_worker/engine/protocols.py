@@ -103,6 +103,7 @@ class WeightSource(Protocol):
     """`vllm.model_executor.model_loader.default_loader:DefaultModelLoader.Source`"""
 
     model_or_path: str
+    prefix: str
     subfolder: str | None
     revision: str | None
     fall_back_to_pt: bool

@@ -5,7 +5,7 @@ import logging
 
 from vllm_worker.engine.child_faults import Cause
 from vllm_worker.engine.faults import explain_start_failure
-from vllm_worker.engine.patches import missing_names, quick_start, tokenizer_label
+from vllm_worker.engine.patches import missing_names, quick_start, sampler_kernels, tokenizer_label
 from vllm_worker.engine.patches.transformers_index import use_index
 from vllm_worker.engine.prepare import BAKED
 from vllm_worker.engine.versions import is_tested, unsupported
@@ -32,6 +32,7 @@ def _import(version: str) -> None:
     use_index(BAKED)
     tokenizer_label.install()
     quick_start.install()
+    sampler_kernels.install()
     try:
         with quick_start.importing_without_collections():
             from vllm_worker.engine.front.request_limits import raise_request_limits

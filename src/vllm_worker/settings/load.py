@@ -56,6 +56,7 @@ def load_settings(environ: Mapping[str, str], facts: Facts) -> Settings:
         draft.put(FlagName.ENABLE_LORA, True, draft.sources["lora_sources"])
     own |= settle_parsers(draft) | {"limits": read_limits(draft, given)}
     _check_flags(draft)
+    _check_compiling(draft, own.get("torch_compile"))
     if draft.faults:
         raise _invalid(draft.faults)
 
@@ -234,6 +235,25 @@ def _check_flags(draft: Draft) -> None:
         if adapter["name"] in flags[FlagName.SERVED_MODEL_NAME]:
             fault = f"gives an adapter the served model's own name, {adapter['name']}"
             draft.faults.append(f"{sources[FlagName.LORA_MODULES]} {fault}.")
+
+
+def _check_compiling(draft: Draft, is_wanted: bool | None) -> None:
+    flags = draft.flags
+    mode = flags.get(FlagName.COMPILATION_CONFIG, {}).get("mode")
+    others = {
+        FlagName.COMPILATION_CONFIG: None
+        if mode is None
+        else str(mode).upper() not in ("0", "NONE"),
+        FlagName.ENFORCE_EAGER: False if flags.get(FlagName.ENFORCE_EAGER) else None,
+        FlagName.OPTIMIZATION_LEVEL: False
+        if str(flags.get(FlagName.OPTIMIZATION_LEVEL)) == "0"
+        else None,
+    }
+    for name, compiles in others.items():
+        if None not in (is_wanted, compiles) and compiles != is_wanted:
+            draft.faults.append(
+                f"TORCH_COMPILE contradicts {draft.sources[name]}; unset one of them."
+            )
 
 
 def _speculation(config: dict[str, object], draft: Draft) -> dict[str, object]:

@@ -199,6 +199,16 @@ class Settings(BaseModel):
             "seconds without a job.",
         ),
     ] = 60
+    torch_compile: Annotated[
+        bool | None,
+        Variable(
+            "TORCH_COMPILE",
+            _SWITCH,
+            "Whether vLLM [compiles the model](startup.md#compiling-the-model) for the GPU. That "
+            "makes a first start much slower, and generating a little faster.",
+            default="only if the start-up cache can keep the result",
+        ),
+    ] = None
     startup_cache: Annotated[
         bool,
         Variable(

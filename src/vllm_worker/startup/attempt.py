@@ -22,6 +22,7 @@ from vllm_worker.startup.assembly import assemble_worker
 from vllm_worker.startup.cluster import Cluster
 from vllm_worker.startup.compile_cache.cache import StartupCache
 from vllm_worker.startup.compile_cache.choice import choose_cache
+from vllm_worker.startup.compiling import choose_compiling
 from vllm_worker.startup.engine_flags import engine_flags
 from vllm_worker.startup.fitness import FitnessCheck
 from vllm_worker.startup.library_environment import prepare_for_engine, prepare_for_store
@@ -55,6 +56,7 @@ class StartAttempt:
     def __post_init__(self) -> None:
         self._cluster = Cluster(self.settings.flags)
         self._children = NewProcesses()
+        self._needs_graphs = False
 
     async def run(self) -> Worker:
         """A failed attempt tells the other nodes, and leaves no process behind."""
@@ -88,6 +90,7 @@ class StartAttempt:
 
         parsers = ParserChoice(settings, subject_of(flags, files.models.config), cache, facts)
         flags = self._with_savings(flags, files, device, cache) | parsers.reasoning_flags()
+        flags |= self._compiling_flags(flags, files, device)
         try:
             view = None if files.is_whole else str(flags[FlagName.MODEL])
             expect_weights(view, preparation.downloader)
@@ -115,6 +118,8 @@ class StartAttempt:
                 engine.configure(argv)
             with phase("engine"):
                 await engine.launch(self._begin_on_start if self.on_start else None)
+                if self._needs_graphs:
+                    await engine.require_graphs()
             with phase("app"):
                 await engine.build_app()
             with phase("probe"):
@@ -143,6 +148,25 @@ class StartAttempt:
             is_early=not files.is_whole,
         )
         return self.recovery.flags_for(launch)
+
+    def _compiling_flags(
+        self, flags: Mapping[str, object], files: Files, device: Device
+    ) -> dict[str, object]:
+        if device.is_cpu and self.settings.torch_compile:
+            logger.warning("TORCH_COMPILE is for GPUs. On a CPU, set ENFORCE_EAGER=false.")
+        if device.is_cpu or flags.get(FlagName.ENFORCE_EAGER):
+            return {}
+        compiling = choose_compiling(
+            self.settings,
+            flags,
+            files.models.config,
+            has_archive_store=files.has_archive_store,
+            has_failed_without=self.recovery.has_failed_uncompiled,
+        )
+        self._needs_graphs = compiling.is_our_choice and not compiling.is_on
+        if self._needs_graphs:
+            self.recovery.note_uncompiled()
+        return compiling.flags(flags)
 
     def _begin_on_start(self) -> None:
         assert self.on_start

@@ -29,6 +29,8 @@ _NO_SHORTCUTS_FAULT = {
     Code.OUT_OF_MEMORY,
     Code.PACKAGE_MISSING,
 }
+# The faults with no known cause. vLLM runs other kernels when it does not compile.
+_MAY_NEED_COMPILING = {Code.ENGINE_START_FAILED, Code.HOST_FAULT, Code.NOT_A_NUMBER}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +56,8 @@ class Recovery:
     def __init__(self) -> None:
         self.lasting_fault: WorkerError | None = None
         self.may_start_early = True
+        self.has_failed_uncompiled = False
+        self._is_uncompiled = False
         self._savings: dict[str, object] | None = None
         self._launch: Launch | None = None
         self._has_doubted_cache = False
@@ -73,6 +77,10 @@ class Recovery:
             logger.warning("memory ran out, so this start uses %s", self._savings)
         self._launch = launch
         return flags
+
+    def note_uncompiled(self) -> None:
+        """This launch goes without torch.compile, and the owner did not ask for that."""
+        self._is_uncompiled = True
 
     def check_files(self, check: Callable[[], object]) -> None:
         """If `check` raises, the files made the engine fail, so the launch is not blamed."""
@@ -95,6 +103,7 @@ class Recovery:
         same flags, and can only start again together.
         """
         launch, self._launch = self._launch, None
+        is_uncompiled, self._is_uncompiled = self._is_uncompiled, False
         if isinstance(error, ChangedFiles) and self._mendings < MENDING_ROUNDS:
             self._mendings += 1
             logger.warning("%s Starting again with a sound copy, if one can be had.", error.message)
@@ -102,6 +111,10 @@ class Recovery:
         if launch and launch.is_early and error.code not in _NO_SHORTCUTS_FAULT:
             logger.warning("starting again once the weights are whole, in case that was the cause")
             self.may_start_early = False
+            return 0
+        if launch and is_uncompiled and error.code in _MAY_NEED_COMPILING:
+            logger.warning("starting again with torch.compile, in case its lack was the cause")
+            self.has_failed_uncompiled = True
             return 0
         if launch:
             if self._doubt_cache(error, launch):

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_RESERVED_BYTES = 4 * 2**30  # for vLLM itself
 _WORTH_RELEASING_BYTES = 16 * 2**20
 _TIDY_SECONDS = 2
 
@@ -20,6 +21,11 @@ def memory_limit() -> int:
         with contextlib.suppress(OSError, ValueError):  # absent, or "max"
             limits.append(int(Path(path).read_text()))
     return int(min(limits))
+
+
+def spare_memory() -> int:
+    """The bytes that the page cache may take for weights. It is below 0 on a small host."""
+    return min(int(psutil.virtual_memory().available), memory_limit()) - _RESERVED_BYTES
 
 
 class Housekeeper:

@@ -10,9 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from vllm.model_executor.model_loader import weight_utils
-from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
+from vllm_worker.engine.hooks.large_weights import WindowedLoader
 from vllm_worker.engine.patches.replacing import replace
 from vllm_worker.engine.plugin import DOWNLOADER, VIEW
 from vllm_worker.engine.protocols import WeightSource
@@ -29,7 +28,7 @@ def _wait_for(shard: str) -> None:
         time.sleep(_POLL_SECONDS)
 
 
-class ArrivingLoader(DefaultModelLoader):  # type: ignore[misc]
+class ArrivingLoader(WindowedLoader):
     _only: str | None = None  # the one shard that vLLM is told of, while it opens that
 
     def load_weights(self, *args: object, **options: object) -> object:
@@ -47,14 +46,7 @@ class ArrivingLoader(DefaultModelLoader):  # type: ignore[misc]
         if not is_ours or not replace("arriving_weights"):
             yield from super()._get_weights_iterator(source)
             return
-        shards = super()._prepare_weights(
-            source.model_or_path,
-            source.subfolder,
-            source.revision,
-            source.fall_back_to_pt,
-            source.allow_patterns_overrides,
-        )[1]
-        shards.sort(key=weight_utils._natural_sort_key)
+        shards = self.shards_of(source)
         if all(map(os.path.islink, shards)) or self._needs_all_at_once(source):
             for shard in shards:
                 _wait_for(shard)

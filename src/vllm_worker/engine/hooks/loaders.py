@@ -15,25 +15,25 @@ from vllm_worker.engine import plugin
 from vllm_worker.engine.faults import UNFILLED
 from vllm_worker.engine.filled_parameters import WriteLog
 from vllm_worker.engine.hooks.arriving_weights import ArrivingLoader
+from vllm_worker.engine.hooks.large_weights import WindowedLoader
 from vllm_worker.engine.patches.replacing import replace
 from vllm_worker.system import environment
 
 _NAMES_SHOWN = 5
-_ARRIVING_FORMATS = ("auto", "hf", "safetensors", "mistral")
+_MAPPED_FORMATS = ("auto", "hf", "safetensors", "mistral")
 
 
 @functools.cache
 def register_loaders() -> None:
     """They keep vLLM's names, so that nothing else that depends on the load format changes."""
     replace("checked_loaders")
-    is_arriving = environment.shared(plugin.VIEW)
+    ours = ArrivingLoader if environment.shared(plugin.VIEW) else WindowedLoader
     log = logging.getLogger(model_loader.__name__)
     log.disabled = True  # vLLM would warn about each name that is registered again
     try:
         for name, loader in list(model_loader._LOAD_FORMAT_TO_MODEL_LOADER.items()):
-            is_default = name in _ARRIVING_FORMATS and loader is model_loader.DefaultModelLoader
-            base = ArrivingLoader if is_arriving and is_default else loader
-            model_loader.register_model_loader(name)(_checked(base))
+            is_default = name in _MAPPED_FORMATS and loader is model_loader.DefaultModelLoader
+            model_loader.register_model_loader(name)(_checked(ours if is_default else loader))
     finally:
         log.disabled = False
 

@@ -23,6 +23,7 @@ from vllm_worker.engine.protocols import AdapterReader
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from vllm.config import VllmConfig
     from vllm.lora.lora_model import LoRAModel
     from vllm.lora.request import LoRARequest
 
@@ -48,14 +49,18 @@ def _extending(base: str) -> type:
 
 
 class WorkerExtension:
-    """The steps in which patches/adapter_guard.py adds an adapter to one rank."""
+    """What the worker asks of one rank. patches/adapter_guard.py adds an adapter in these steps."""
 
-    # vLLM's worker has these two.
+    # vLLM's worker has these three.
+    vllm_config: "VllmConfig"
     model_runner: object
     add_lora: "Callable[[LoRARequest], bool]"
 
     pending_adapter: "LoRAModel | None" = None
     _checks_adapters = False
+
+    def has_cuda_graphs(self) -> bool:
+        return bool(self.vllm_config.compilation_config.cudagraph_mode)
 
     def read_adapter(self, request: "LoRARequest") -> Verdict:
         try:

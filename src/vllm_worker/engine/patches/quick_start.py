@@ -12,11 +12,13 @@ import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
 
-from vllm_worker.engine.patches.import_hooks import around_import, defer_import
+from vllm_worker.engine.patches.import_hooks import after_import, around_import, defer_import
 from vllm_worker.engine.patches.replacing import replace
 from vllm_worker.engine.protocols import Worker
+from vllm_worker.engine.versions import release_of, vllm_version
 from vllm_worker.system import environment
 
+_INDUCTOR = "torch._inductor.lowering"
 _HUMMING_HELPERS = "HUMMING_DISABLE_PARALLEL_BUILD"
 
 
@@ -28,6 +30,8 @@ def install() -> None:
         defer_import("scipy.optimize", "linear_sum_assignment", by="transformers.loss.loss_utils")
         around_import("humming", _without_helper_processes)
         around_import("vllm.v1.worker.gpu_worker", lambda _: importing_without_collections())
+        if release_of(vllm_version()) <= (0, 32):
+            around_import("vllm.env_override", _without_inductor)
     replace("module_of_frame", {"getmodule": _finding_frames_by_name})
     replace("frozen_imports", {"Worker.load_model": _freezing_imports_first}, at_import=True)
     replace("unused_tilelang", {"_setup_tilelang_jit_hook": _only_if_imported}, at_import=True)
@@ -77,6 +81,24 @@ def _without_helper_processes(_: ModuleType) -> Iterator[None]:
         yield
     finally:
         environment.write({_HUMMING_HELPERS: chosen})
+
+
+@contextlib.contextmanager
+def _without_inductor(overrides: ModuleType) -> Iterator[None]:
+    """vLLM imports a tenth of all its modules only to adjust one list of torch's compiler.
+
+    It does without them if they cannot be imported, so that is put off until they are needed.
+    """
+    is_hidden = _INDUCTOR not in sys.modules
+    if is_hidden:
+        sys.modules[_INDUCTOR] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        if is_hidden:
+            del sys.modules[_INDUCTOR]
+    if replace("late_inductor"):
+        after_import("torch._inductor.graph", overrides._patch_inductor_fallback_allow_list)
 
 
 def _freezing_imports_first(load_model: Callable[..., object]) -> Callable[..., object]:

@@ -13,6 +13,7 @@ _FIRST_RUNNER = "vllm.v1.worker.gpu_model_runner"
 _SECOND_RUNNER = "vllm.v1.worker.gpu.model_runner"
 _CPU_RUNNER = "vllm.v1.worker.cpu.standalone_model_runner"
 _LOADERS = "vllm.model_executor.model_loader"
+_SAMPLING = "vllm.v1.sample.ops.topk_topp"
 _ADAPTER_READER = "vllm.lora.worker_manager"
 _XGRAMMAR = "vllm.v1.structured_output.backend_xgrammar"
 _ASYNC_LLM = "vllm.v1.engine.async_llm"
@@ -30,6 +31,14 @@ _HANDLER = f"{_STATE}.openai_serving_responses"
 _CLIENTS = [
     Replaced("vllm.connections:global_http_connection.get_sync_client", "self.get_sync_client()"),
     Replaced("vllm.connections:global_http_connection.get_async_client", "self.get_async_client()"),
+]
+
+_SHARD_ORDER = [
+    Read(f"{_LOADERS}.weight_utils:_natural_sort_key"),
+    *(
+        Read(f"{_LOADERS}.default_loader:DefaultModelLoader.{name}", f"self.{name}(")
+        for name in ("_prepare_weights", "_get_weights_iterator")
+    ),
 ]
 
 _MODEL_ROWS = [
@@ -550,6 +559,12 @@ _SPEED_ROWS = [
         relies_on=[Source("vllm.multimodal.audio", "scipy.signal")],
     ),
     Patch(
+        "late_inductor",
+        Purpose.SPEED,
+        "import the back end of torch's compiler only when something is compiled",
+        [Read("vllm.env_override:_patch_inductor_fallback_allow_list", until=(0, 32))],
+    ),
+    Patch(
         "package_index",
         Purpose.SPEED,
         "spare transformers reading every package's list of files",
@@ -665,17 +680,48 @@ _SPEED_ROWS = [
         ],
     ),
     Patch(
+        "sampler_kernels",
+        Purpose.SPEED,
+        "let jobs go on while the kernels for top-k and top-p are compiled",
+        [
+            Replaced(
+                f"{_SAMPLING}_triton:apply_top_k_top_p_triton",
+                "apply_top_k_top_p_triton(logits, k, p)",
+                f"{_SAMPLING}_sampler",
+            ),
+            Replaced(
+                f"{_SAMPLING}_sampler:register_top_k_top_p_warmups",
+                "  register_top_k_top_p_warmups()",
+                _SECOND_RUNNER,
+            ),
+        ],
+    ),
+    Patch(
+        "missing_kernels",
+        Purpose.SPEED,
+        "learn that a kernel is missing before Triton compiles it",
+        [
+            Replaced(f"triton.knobs:runtime.{hook}", f"runtime.{hook}", "triton.runtime.jit")
+            for hook in ("jit_cache_hook", "jit_post_compile_hook")
+        ],
+        relies_on=[Source("triton.runtime.jit", "'specialization_data'")],
+    ),
+    Patch(
         "arriving_weights",
         Purpose.SPEED,
         "load each shard as soon as it has been downloaded",
-        [
-            Read(f"{_LOADERS}.weight_utils:_natural_sort_key"),
-            *(
-                Read(f"{_LOADERS}.default_loader:DefaultModelLoader.{name}", f"self.{name}(")
-                for name in ("_prepare_weights", "_get_weights_iterator")
-            ),
-        ],
+        _SHARD_ORDER,
         relies_on=[Source(f"{_LOADERS}.default_loader", "self._encoder_only_lm_prefixes")],
+    ),
+    Patch(
+        "large_weights",
+        Purpose.SPEED,
+        "read weights that do not fit in memory in large blocks, ahead of the loader",
+        _SHARD_ORDER,
+        relies_on=[
+            Source(f"{_LOADERS}.default_loader", "self.local_expert_ids"),
+            Source(f"{_LOADERS}.weight_utils", "for name in f.keys():"),
+        ],
     ),
     Patch(
         "lazy_kv_cache",

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -18,11 +19,21 @@ _ABANDONED_SECONDS = 3600
 _OURS = (".gz", ".bad", ".partial")
 
 
+def can_write(folder: Path) -> bool:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder):
+            return True
+    except OSError:
+        return False
+
+
 class ArchiveStore(Protocol):
     """Every failure is an OSError, and that of an absent archive a FileNotFoundError."""
 
     def open(self, name: str) -> contextlib.AbstractContextManager[IO[bytes]]: ...
     def has(self, name: str) -> bool: ...
+    def can_store(self) -> bool: ...
     def store(self, name: str, archive: IO[bytes]) -> None: ...
     def set_aside(self, name: str) -> None: ...
     def remove(self, name: str) -> None: ...
@@ -43,6 +54,9 @@ class FolderStore:
 
     def has(self, name: str) -> bool:
         return (self.folder / name).exists()
+
+    def can_store(self) -> bool:
+        return can_write(self.folder)
 
     def store(self, name: str, archive: IO[bytes]) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -89,6 +103,9 @@ class BucketStore:
 
     def has(self, name: str) -> bool:
         return self._did(name, lambda client, place: client.head_object(**place))
+
+    def can_store(self) -> bool:
+        return True  # only an upload would tell, and the owner named the bucket for this
 
     def store(self, name: str, archive: IO[bytes]) -> None:
         with self._client(name) as (client, place):

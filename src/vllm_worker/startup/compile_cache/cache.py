@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import IO
 
 from vllm_worker.startup.compile_cache.archive import DamagedArchive, pack, unpack
-from vllm_worker.startup.compile_cache.archive_stores import ArchiveStore, FolderStore
+from vllm_worker.startup.compile_cache.archive_stores import ArchiveStore, FolderStore, can_write
 from vllm_worker.system.disk import read_text
 
 logger = logging.getLogger(__name__)
@@ -53,15 +53,6 @@ def cache_key(factors: object) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
-def _can_write(folder: Path) -> bool:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=folder):
-            return True
-    except OSError:
-        return False
-
-
 @dataclass(frozen=True)
 class StartupCache:
     local_root: Path
@@ -94,6 +85,14 @@ class StartupCache:
             return bool(archive and any(archive.parent.glob(f"{self.key}-*.tar.gz")))
         return False
 
+    def outlasts_this_worker(self, model_identity: str) -> bool:
+        """Whether a store can take the archive, or has it already."""
+        for store in self._stores():
+            with contextlib.suppress(OSError):
+                if store.can_store() or store.has(self._name(model_identity)):
+                    return True
+        return False
+
     def environment(self, current: Mapping[str, str]) -> dict[str, str]:
         """Variables that put each library's files in our folder, unless the owner chose one."""
         variables = {}
@@ -102,7 +101,7 @@ class StartupCache:
         for name, folder in folders.items():
             chosen = current.get(name)
             if chosen:
-                if _can_write(Path(chosen)):
+                if can_write(Path(chosen)):
                     continue
                 logger.warning("%s=%s cannot be written, so local disk is used", name, chosen)
             variables[name] = str(folder)
@@ -122,10 +121,11 @@ class StartupCache:
     def _note(self, subject: object) -> Path:
         return self.folder / _NOTES / f"{cache_key(subject)}.json"
 
-    def seed(self, baked: Path) -> None:
-        """Copies in what was computed when the image was built."""
-        if baked.is_dir():
-            shutil.copytree(baked, self.folder / _FOLDERS["VLLM_CACHE_ROOT"], dirs_exist_ok=True)
+    def seed(self, baked: Mapping[str, Path]) -> None:
+        """Copies in what was computed when the image was built, by each cache's variable."""
+        for variable, folder in baked.items():
+            if folder.is_dir():
+                shutil.copytree(folder, self.folder / _FOLDERS[variable], dirs_exist_ok=True)
 
     def restore(self, model_identity: str) -> str:
         """Returns "hit", "local" (this disk has it already), "miss", "damaged" or "skipped"."""

@@ -7,16 +7,17 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 
 from vllm_worker.engine.device import Device
-from vllm_worker.engine.prepare import BAKED_CACHE
+from vllm_worker.engine.prepare import baked_caches
 from vllm_worker.errors import WorkerError
 from vllm_worker.settings import Settings
 from vllm_worker.startup.compile_cache.cache import StartupCache
 from vllm_worker.startup.models.download_pace import PaceWarning
 from vllm_worker.startup.models.file_state import Inputs, inputs_of
 from vllm_worker.startup.models.model_files import Models, gather_models, resolve_models
-from vllm_worker.startup.models.read_ahead import read_ahead, spare_memory
+from vllm_worker.startup.models.read_ahead import read_ahead
 from vllm_worker.store.audit import Audit, check_unchanged
 from vllm_worker.system.child_process import Child, Report
+from vllm_worker.system.host_memory import spare_memory
 from vllm_worker.system.processes import process_mark
 from vllm_worker.vllm_facts.facts import Facts
 from vllm_worker.vllm_facts.flag_names import FlagName
@@ -30,6 +31,7 @@ class Files:
     inputs: Inputs
     cache_state: str
     cache_listing: frozenset[str]
+    has_archive_store: bool
     is_whole: bool  # false while the weights are arriving
     is_audited: bool  # false until the files that were on disk have been hashed
 
@@ -97,9 +99,10 @@ def _prepare(
         state = cache.restore(models.identity)
         logger.info("start-up cache: %s", state)
         with contextlib.suppress(OSError):  # it only saves time
-            cache.seed(BAKED_CACHE)
+            cache.seed(baked_caches(device))
         inputs = inputs_of(settings.flags, models.folders)
-        files = Files(models, inputs, state, cache.listing(), is_whole, is_audited)
+        is_kept = cache.outlasts_this_worker(models.identity)
+        files = Files(models, inputs, state, cache.listing(), is_kept, is_whole, is_audited)
         report(files)
         return files
 

@@ -1,52 +1,33 @@
-"""Pulls weights into the page cache while vLLM is being imported.
+"""Pulls the first weights into the page cache while vLLM is being imported.
 
-vLLM maps weight files and touches them piecemeal, which a network volume serves slowly.
+If they do not all fit, engine/hooks/large_weights.py reads the rest while they are loaded.
 """
 
 import logging
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
-
-from vllm_worker.system.host_memory import memory_limit
+from vllm_worker.store.download.transfer import loading_order
+from vllm_worker.system.read_window import ReadWindow, Span
 
 logger = logging.getLogger(__name__)
 
-_BLOCK_BYTES = 16 * 2**20
-_STRETCH_BYTES = 16 * _BLOCK_BYTES
-_READERS = 4
-# Left for vLLM itself. Reading past the limit would only evict what was read first.
-_RESERVED_BYTES = 4 * 2**30
-
-
-def spare_memory() -> int:
-    return min(int(psutil.virtual_memory().available), memory_limit()) - _RESERVED_BYTES
-
 
 def read_ahead(files: Sequence[Path], budget: int) -> int:
-    """Returns the number of bytes read: none, unless all the files fit the budget."""
+    """Reads up to `budget` bytes, in the order in which vLLM loads them. Returns how many."""
     started = time.monotonic()
+    in_order = sorted(map(str, files), key=loading_order)
     try:
-        sizes = {file: file.stat().st_size for file in files}
-        if not 0 < sum(sizes.values()) <= budget:
-            return 0
-        stretches = [(f, at) for f, size in sizes.items() for at in range(0, size, _STRETCH_BYTES)]
-        with ThreadPoolExecutor(_READERS) as pool:
-            total = sum(pool.map(lambda stretch: _read(*stretch), stretches))
+        spans = [Span(path, 0, Path(path).stat().st_size) for path in in_order]
     except OSError as error:
         logger.warning("read-ahead stopped: %s", error)
         return 0
+    total = min(budget, sum(span.size for span in spans))
+    if total <= 0:
+        return 0
+    with ReadWindow(spans, total) as window:
+        window.move_to(0, 0)
+        window.wait()
     logger.info("read %.2f GB of weights ahead in %.1f s", total / 1e9, time.monotonic() - started)
-    return total
-
-
-def _read(file: Path, offset: int) -> int:
-    block, total = bytearray(_BLOCK_BYTES), 0
-    with file.open("rb", buffering=0) as source:
-        source.seek(offset)
-        while total < _STRETCH_BYTES and (count := source.readinto(block)):
-            total += count
     return total
