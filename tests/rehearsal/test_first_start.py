@@ -11,10 +11,13 @@ BARE = {"BASE_PATH": "/nonexistent", "TRITON_CACHE_DIR": None}
 SEEDED = {"max_tokens": 300, "ignore_eos": True, "top_p": 0.9, "seed": 1}
 # It notes each kernel that the engine's own process compiles, or takes from Triton's cache.
 NOTING = """
-import triton, vllm_worker
+import vllm_worker
+from vllm_worker.engine.patches.import_hooks import patch_module
+
 def note(src, cache_hit, **_):
     print("kernel from the cache:" if cache_hit else "kernel compiled:", src.name, flush=True)
-triton.knobs.compilation.listener = note
+
+patch_module("triton.knobs", lambda knobs: setattr(knobs.compilation, "listener", note))
 vllm_worker.start()
 """
 FAILS_UNCOMPILED = """

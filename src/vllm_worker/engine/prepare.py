@@ -6,10 +6,8 @@ from pathlib import Path
 
 from vllm_worker.engine.device import Device, installed_version, is_cpu_build
 from vllm_worker.engine.kernels.baking import LIST, bake_kernels, folder_for
-from vllm_worker.engine.kernels.compiler import WITHOUT_GPU
 from vllm_worker.engine.patches.transformers_index import is_current, save_index
 from vllm_worker.system import environment
-from vllm_worker.system.child_process import Child, Report
 from vllm_worker.vllm_facts.images import release_of
 
 BAKED = Path(sys.prefix) / "share" / "vllm-worker"
@@ -31,12 +29,7 @@ def bake_common_kernels() -> None:
     stamp = BAKED / "kernels-stamp"
     inputs = f"{version} {installed_version('triton')} {zlib.crc32(LIST.read_bytes())}"
     if not stamp.exists() or stamp.read_text() != inputs:
-
-        def bake(report: Report[int]) -> None:
-            environment.write(WITHOUT_GPU)
-            report(bake_kernels(BAKED, release_of(version)))
-
-        print(f"Compiled {Child('compiles kernels', bake).result()} Triton kernels.")
+        print(f"Compiled {bake_kernels(BAKED, release_of(version))} Triton kernels.")
         stamp.write_text(inputs)
 
 
