@@ -8,13 +8,12 @@ ENV LOCAL_CACHE_DIR=/var/cache/vllm-worker \
 WORKDIR /opt/vllm-worker/source
 
 ARG WITH_RAY=false
-COPY pyproject.toml ./
-COPY builder/__init__.py builder/environment.py builder/image.py builder/requirements-image.txt builder/
-RUN python3 -m builder.image dependencies --with-ray "${WITH_RAY}"
+COPY src/vllm_worker/image/steps.py src/vllm_worker/image/requirements-image.txt first/
+RUN python3 first/steps.py dependencies --with-ray "${WITH_RAY}"
 
-COPY LICENSE test_input.json ./
+COPY LICENSE pyproject.toml test_input.json ./
 COPY src src
-RUN python3 -m builder.image worker
+RUN python3 first/steps.py worker
 
 ARG MODEL_NAME=""
 ARG MODEL_REVISION=""
@@ -31,7 +30,7 @@ ENV MODEL_NAME=${MODEL_NAME} \
     TRUST_REMOTE_CODE=${TRUST_REMOTE_CODE} \
     BASE_PATH=${BASE_PATH}
 # The model goes outside BASE_PATH, where no mounted volume can hide it.
-RUN --mount=type=secret,id=HF_TOKEN python3 -m builder.image bake
+RUN --mount=type=secret,id=HF_TOKEN python3 -m vllm_worker.image.steps bake
 
 # Last, so that an edit of the handler does not fetch the model again.
 COPY handler.py ./

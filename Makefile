@@ -7,7 +7,7 @@ JOBS ?= 2
 BIN := .venv/bin
 PYTEST = PATH="$(CURDIR)/.venv-tools/bin:$$PATH" $(BIN)/python -m pytest -n $(JOBS) --dist loadgroup
 
-.PHONY: run test quick parity rehearse lint bench soak check-vllm docs kernels lock setup venv
+.PHONY: run test quick parity rehearse image-test lint bench soak check-vllm docs kernels lock setup venv
 
 run: setup
 	$(BIN)/python handler.py --test_input $(ARGS)
@@ -24,6 +24,10 @@ parity: setup
 
 rehearse: setup
 	$(BIN)/python -m pytest tests/rehearsal $(ARGS)
+
+image-test: setup
+	@$(PYTHON) -m builder.tools buildah
+	PATH="$(CURDIR)/.venv-tools/bin:$$PATH" $(BIN)/python -m pytest tests/image $(ARGS)
 
 lint: venv
 	$(BIN)/ruff check .

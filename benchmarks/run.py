@@ -13,6 +13,7 @@ from pathlib import Path
 from benchmarks import (
     adapters,
     arrival,
+    batch_file,
     chart,
     cuda_start,
     first_start,
@@ -39,6 +40,7 @@ MODULES = {
     "adapters": adapters,
     "sharing": isolation,
     "hashing": hashing,
+    "file": batch_file,
 }
 PARTS = ["start", "throughput", "loop", *MODULES, "isolation", "batches"]
 

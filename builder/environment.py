@@ -17,7 +17,9 @@ SUPPORTED_PYTHONS = ((3, 11), (3, 12), (3, 13), (3, 14))
 
 
 def lock_path(name: str) -> Path:
-    return BUILDER / f"requirements-{name}.txt"
+    # The image's lock is in the package, since `vllm-worker init` builds from that alone.
+    folder = ROOT / "src" / "vllm_worker" / "image" if name == "image" else BUILDER
+    return folder / f"requirements-{name}.txt"
 
 
 def run(*command: object) -> None:

@@ -13,6 +13,7 @@ _TOOLS = {
     "seaweedfs": ("bin/weed", ">=4"),
     # conda-forge's build of 3.18 never answers statx, with which safetensors opens a file.
     "libfuse3": ("lib/libfuse3.so", ">=3.10,<3.18"),
+    "buildah": ("bin/buildah", ">=1.40"),
     "actionlint": ("bin/actionlint", ">=1.7"),
     "shellcheck": ("bin/shellcheck", ">=0.10"),
 }

@@ -30,13 +30,15 @@ _BY_DELAY = _object(
     ["type", "queueDelay"], type={"const": "QUEUE_DELAY"}, queueDelay={"minimum": 0.5}
 )
 _CHANGEABLE = {
-    **dict.fromkeys(("name", "image", "args", "registry"), _TEXT),
-    **dict.fromkeys(("ports", "networkVolumes"), _TEXTS),
+    **dict.fromkeys(("name", "image", "args"), _TEXT),
+    "registry": {"type": ["string", "null"]},
+    **dict.fromkeys(("ports", "networkVolumes", "dataCenterIds"), _TEXTS),
     **dict.fromkeys(("disk", "timeout"), _POSITIVE),
     "env": {"type": "object", "additionalProperties": _TEXT},
     "flashboot": {"enum": ["OFF", "FLASHBOOT", "PRIORITY_FLASHBOOT"]},
     "gpu": _object(
         pools=_TEXTS | {"minItems": 1},
+        excludedTypes=_TEXTS,
         count=_POSITIVE,
         minCudaVersion=_TEXT,
         allowedCudaVersions=_TEXTS,
@@ -72,6 +74,10 @@ class RestApi(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Request)
         self.url = f"http://127.0.0.1:{self.server_port}/v2"
         self.endpoints, self.writes, self.faults, self.gpus = [], [], [], []
+        self.volumes = {"vol1": "EU-RO-1"}
+        self.workers, self.log = [], []  # of any endpoint
+        self.queue_url = None  # where a new endpoint says that it takes jobs
+        self.has_endless_pages = False
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -101,8 +107,21 @@ class _Request(BaseHTTPRequestHandler):
             return self._reply(401, [])
         if address.path == "/v2/catalog/gpus":
             return self._reply(200, {"gpus": api.gpus})
+        if address.path.startswith("/v2/network-volumes/"):
+            place = api.volumes.get(address.path.rpartition("/")[2])
+            return self._reply(200, {"dataCenter": place}) if place else self._reply(404, [])
+        if address.path.endswith("/workers"):
+            return self._reply(200, {"workers": api.workers})
+        if address.path.endswith("/logs"):
+            self.send_response(200)
+            self.end_headers()
+            events = (f"data: {json.dumps({'line': line})}\n\n" for line in api.log)
+            return self.wfile.write("".join(events).encode())
         at = int(parse_qs(address.query).get("cursor", ["0"])[0])
-        paging = {"hasNextPage": at + 2 < len(api.endpoints), "nextCursor": str(at + 2)}
+        paging = {
+            "hasNextPage": api.has_endless_pages or at + 2 < len(api.endpoints),
+            "nextCursor": str(at + 2),
+        }
         return self._reply(200, {"endpoints": api.endpoints[at : at + 2], "pagination": paging})
 
     def do_POST(self):
@@ -115,9 +134,19 @@ class _Request(BaseHTTPRequestHandler):
             return self._reply(422, faults)
         if creates:
             api.endpoints.append(endpoint := {"id": f"ep{len(api.endpoints)}", "gpu": {}})
+            endpoint["requestUrls"] = {"run": api.queue_url and f"{api.queue_url}/run"}
         else:
             [endpoint] = [e for e in api.endpoints if self.path == f"/v2/serverless/{e['id']}"]
+        if "pools" in body.get("gpu", {}):
+            endpoint["gpu"].pop("excludedTypes", None)
         endpoint |= body | {"gpu": endpoint["gpu"] | body.get("gpu", {})}
         return None if fault == "lost" else self._reply(201 if creates else 200, endpoint)
 
     do_PATCH = do_POST
+
+    def do_DELETE(self):
+        api = self.server
+        api.writes.append((self.command, self.path))
+        api.endpoints[:] = [e for e in api.endpoints if self.path != f"/v2/serverless/{e['id']}"]
+        self.send_response(204)
+        self.end_headers()

@@ -54,4 +54,4 @@ def runner_on(worker: Worker, handler: Callable[[Any], Any] = api.handler) -> Jo
     async def get_worker() -> Worker:
         return worker
 
-    return JobRunner(get_worker, program_of(handler, None).handler)
+    return JobRunner(get_worker, program_of(handler, None))

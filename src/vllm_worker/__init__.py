@@ -4,12 +4,12 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from vllm_worker.api import generate, handler, stream
+    from vllm_worker.api import annotate, generate, handler, stream
     from vllm_worker.errors import WorkerError
     from vllm_worker.modes.launch import start
 
 __version__ = "0.2.0"
-__all__ = ["WorkerError", "generate", "handler", "start", "stream"]
+__all__ = ["WorkerError", "annotate", "generate", "handler", "start", "stream"]
 
 _MODULES = {"WorkerError": "errors", "start": "modes.launch"}
 

@@ -40,6 +40,13 @@ async def handler(job: Mapping[str, object]) -> AsyncGenerator[Any, None]:
             yield output
 
 
+def annotate(**fields: str | float | bool | None) -> None:
+    """Adds fields to the running job's log line and span. Outside a job, it does nothing."""
+    scope = current_scope.get()
+    if scope:
+        scope.job.usage.annotate(fields)
+
+
 async def _outputs(job_input: object, stream: bool | None) -> AsyncGenerator[Output, None]:
     """Takes each output on the worker's event loop, whichever loop the caller is on."""
     scope = current_scope.get()

@@ -9,9 +9,14 @@ from vllm_worker.errors import WorkerError
 from vllm_worker.system.logs import configure_logging
 
 _COMMANDS = {
+    "init": "write a folder with a handler, a Dockerfile and an endpoint's file",
     "plan": "show which GPUs a model needs, and what they cost",
     "deploy": "create or update a RunPod endpoint for a model",
-    "check": "send an endpoint a few jobs, and report its start and speed",
+    "check": "send an endpoint a few jobs, and judge its replies and its speed",
+    "batch": "run a file of jobs on an endpoint, to the end",
+    "list": "list your endpoints",
+    "export": "print an endpoint as a file for deploy --file",
+    "delete": "delete an endpoint",
     "run": "take jobs, or run one with --test_input: the same as `python handler.py`",
     "serve": "run a worker behind a local stand-in for RunPod's API",
     "http": "serve the model over HTTP, for load-balancing endpoints and Kubernetes",
@@ -20,9 +25,9 @@ _COMMANDS = {
     "install": "add vLLM to this environment, for run, serve and http",
 }
 _EXAMPLES = """examples:
-  vllm-worker plan Qwen/Qwen3-8B
-  vllm-worker deploy Qwen/Qwen3-8B --image you/vllm-worker:1 --name qwen
-  vllm-worker check ENDPOINT_ID
+  vllm-worker init chat && cd chat
+  vllm-worker deploy --file endpoint.yaml
+  vllm-worker check chat
   MODEL_NAME=Qwen/Qwen3-0.6B vllm-worker serve
 
 A worker is set up by environment variables. MODEL_NAME picks the model, and each of

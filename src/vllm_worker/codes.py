@@ -86,7 +86,9 @@ class Code(StrEnum):
     DISK_UNWRITABLE = auto()
     FETCH_OPTION_INVALID = auto()
 
-    # `deploy` and `check`
+    # `deploy`, `check` and `batch`
+    CHECK_FAILED = auto()
+    JOB_FAILED = auto()
     RUNPOD_REFUSED = auto()
     RUNPOD_UNREACHABLE = auto()
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from builder.check_vllm import locked_versions
 from builder.environment import ROOT, lock_path, pinned_uv
-from builder.image import missing_from
 from builder.tools import python_of
 from vllm_worker.engine.kernels.baking import LIST as COMMON_KERNELS
+from vllm_worker.image.steps import missing_from
 from vllm_worker.vllm_facts.images import base_image
 
 PINNED = locked_versions()["vllm"]

@@ -25,6 +25,7 @@ class Gpus:
         return replace(self, count=count)
 
 
+AMPERE = Gpus(86, 48)
 ADA = Gpus(89, 24)
 HOPPER = Gpus(90, 80)
 BLACKWELL = Gpus(100, 180)

@@ -39,13 +39,13 @@ def api():
 
 @pytest.fixture
 def run(api, hub, tmp_path):
-    def run(*words, stdin=subprocess.DEVNULL, **variables):
+    def run(*words, stdin=subprocess.DEVNULL, cwd=None, **variables):
         usual = dict.fromkeys(("MODEL_NAME", "DTYPE", "MAX_MODEL_LEN", "HF_TOKEN"))
         usual |= {"RUNPOD_REST_URL": api.url, "RUNPOD_API_KEY": KEY, "HF_ENDPOINT": hub.url}
         usual |= {"HOME": str(tmp_path), "XDG_CACHE_HOME": None, "NO_PROXY": "127.0.0.1"}
         environ = worker_environment(**usual | variables)
         done = subprocess.run(
-            [*COMMAND, *words], env=environ, stdin=stdin, capture_output=True, text=True
+            [*COMMAND, *words], env=environ, stdin=stdin, cwd=cwd, capture_output=True, text=True
         )
         done.said = done.stdout + done.stderr
         assert KEY not in done.said

@@ -8,8 +8,6 @@ import pytest
 
 from testbed.harness import ROOT
 from testbed.made_up_models import REPO, config, tiny_model
-from vllm_worker.client.endpoint_body import to_update
-from vllm_worker.client.endpoint_spec import EndpointSpec
 from vllm_worker.client.image_contents import image_contents, release_option
 from vllm_worker.engine.versions import TESTED
 from vllm_worker.vllm_facts.facts import image_facts
@@ -70,16 +68,19 @@ def test_a_release_that_the_worker_cannot_have_is_refused(text):
         ),
     ],
 )
-def test_an_update_shuts_out_old_hosts_and_keeps_a_stricter_limit(before, is_forced, change):
-    gpu = {"pools": ["ADA_24"], "count": 1}
-    spec = EndpointSpec(
-        **{"name": "tiny", "image": "i", "pools": gpu["pools"], "gpu_count": 1, "disk_gb": 25},
-        **{"env": {}, "balances_load": False, "concurrency": 1, "workers": {}},
-        **{"volume": None, "registry": None, "cuda": "13.2", "replaces_cuda": is_forced},
-    )
-    assert to_update(spec, {"id": "ep0", "gpu": gpu | before}).get("gpu") == (
-        change and gpu | change
-    )
+def test_an_update_shuts_out_old_hosts_and_keeps_a_stricter_limit(
+    run, api, before, is_forced, change
+):
+    gpu = {
+        "pools": ["ADA_24"],
+        "count": 1,
+        "minCudaVersion": "",
+        "allowedCudaVersions": [],
+    } | before
+    api.endpoints.append({"id": "ep0", "name": "tiny", "gpu": dict(gpu)})
+    run(*DEPLOY, "--vllm", "0.36", *(["--cuda", "13.2"] if is_forced else []))
+    assert {key: api.endpoints[0]["gpu"][key] for key in gpu} == gpu | (change or {})
+    assert ("gpu" in api.writes[0][1]) == bool(change)
 
 
 def test_a_model_that_only_the_newest_release_knows_moves_the_endpoint_to_its_cuda(run, api, hub):
@@ -92,7 +93,7 @@ def test_a_model_that_only_the_newest_release_knows_moves_the_endpoint_to_its_cu
     assert "pass --vllm 0.36" in run(*DEPLOY).stderr
 
     done = run(*DEPLOY, "--vllm", "v0.36.0")
-    assert "gpu.minCudaVersion: 13.0 -> 13.2" in done.stdout, done.said
+    assert "gpu.min_cuda: 13.0 -> 13.2" in done.stdout, done.said
     assert api.endpoints[0]["gpu"]["minCudaVersion"] == "13.2"
     plan = json.loads(run("plan", REPO, "--json", "--vllm", "0.36").stdout)
     assert (plan["min_cuda_version"], plan["warnings"]) == ("13.2", [])

@@ -13,7 +13,7 @@ TOKEN = "hf_not_a_real_token"
 def test_it_shows_the_request_and_its_cost_and_changes_nothing_unasked(run, api):
     done = run(*DEPLOY)
     assert (done.returncode, api.writes) == (1, [])
-    assert all(words in done.stdout for words in ("POST /v2/serverless", '"QUEUE"', "$0.58"))
+    assert all(words in done.stdout for words in ("This creates", "workers.max: 3", "$0.58"))
 
 
 @pytest.mark.parametrize(("answer", "made"), [(b"y\n", 1), (b"\n", 0)])
@@ -25,7 +25,9 @@ def test_a_terminal_is_asked(run, api, answer, made):
 
 
 def test_it_creates_an_endpoint_that_scales_to_zero(run, api):
-    done = run(*DEPLOY, "--yes", MAX_CONCURRENCY="8", HF_TOKEN=TOKEN, API_KEY="of-this-shell")
+    shell = {"MAX_CONCURRENCY": "8", "SEED": "42", "LOG_LEVEL": "debug"}
+    shell |= {"HF_TOKEN": TOKEN, "API_KEY": "of-this-shell"}
+    done = run(*DEPLOY, "--yes", "-e", "MAX_CONCURRENCY", **shell)
     [made] = api.endpoints
     assert (made["type"], made["flashboot"], made["workers"]["min"]) == ("QUEUE", "FLASHBOOT", 0)
     assert made["gpu"] == {
@@ -39,6 +41,7 @@ def test_it_creates_an_endpoint_that_scales_to_zero(run, api):
         "RUNPOD_INIT_TIMEOUT": "1800",
     }
     assert "Endpoint id: ep0" in done.stdout
+    assert "Not sent from this shell: LOG_LEVEL, SEED." in done.stdout
 
 
 def test_its_snippet_works(run, endpoint):
@@ -104,6 +107,9 @@ def test_a_token_goes_only_where_it_is_needed_and_is_never_shown(run, api, hub):
         ((), {"RUNPOD_API_KEY": "wrong"}, "refused the key"),
         ((), {"RUNPOD_API_KEY": None}, "no key"),
         (("--env", "MAX_MODEL_LEN=long"), {}, "MAX_MODEL_LEN"),
+        (("--env", "MAX_MODLE_LEN=9"), {}, "Did you mean MAX_MODEL_LEN?"),
+        (("--volume", "nowhere"), {}, "no network volume"),
+        (("--gpus", "0"), {}, "gpu.count must be greater"),
         (("--pool", "H100"), {}, "ADA_80_PRO"),
         (("--min-workers", "9"), {}, "--max-workers"),
     ],
@@ -126,3 +132,84 @@ def test_a_fault_is_named_before_anything_is_sent(run, api, words, variables, co
 def test_a_model_that_would_not_start_is_not_deployed(run, api, hub, files, code):
     hub.publish(REPO, files)
     assert (code in run(*DEPLOY, "--yes").stderr, api.writes) == (True, [])
+
+
+def test_flags_change_only_what_they_name(run, api):
+    run(*DEPLOY, "--yes", "--pool", "AMPERE_80", "--gpus", "3")
+    for words in (
+        (*DEPLOY, "--max-workers", "9"),
+        ("deploy", "--name", "tiny", "--max-workers", "8"),
+    ):
+        assert run(*words, "--yes").returncode == 0
+        assert api.writes[-1][1].keys() == {"workers"}
+    assert (api.endpoints[0]["gpu"]["pools"], api.endpoints[0]["gpu"]["count"]) == (
+        ["AMPERE_80"],
+        3,
+    )
+
+
+def test_an_endpoint_of_worker_vllm_can_start_afterwards(run, api):
+    gpu = {"pools": ["ADA_48_PRO"], "count": 1, "excludedTypes": ["NVIDIA L40"]}
+    theirs = {"id": "old", "name": "tiny", "type": "QUEUE", "image": "runpod/worker-v1-vllm:v2.16"}
+    theirs |= {"args": "python3 /src/handler.py", "workers": {"min": 0, "max": 0}}
+    api.endpoints.append(theirs | {"gpu": gpu | {"allowedCudaVersions": ["12.8"]}})
+    done = run(*DEPLOY, "--yes")
+    [endpoint] = api.endpoints
+    assert endpoint["args"] == "", done.said
+    assert endpoint["gpu"] == gpu | {"allowedCudaVersions": [], "minCudaVersion": "13.0"}
+    assert "the most workers is 0" in done.stdout
+    assert "the most workers is 0" in run(*DEPLOY).stdout
+
+
+def test_a_larger_model_gets_more_time_and_gpus_that_hold_it(run, api, sparse_model):
+    run(*DEPLOY, "--yes", "-e", "RUNPOD_INIT_TIMEOUT=600")
+    done = run("deploy", sparse_model, "--name", "tiny", "--yes")
+    assert "others are chosen" in done.stdout, done.said
+    assert api.endpoints[0]["env"]["RUNPOD_INIT_TIMEOUT"] == "1800"
+    assert api.endpoints[0]["gpu"]["pools"][0] == "AMPERE_24"
+
+
+def test_no_secret_is_printed(run):
+    secrets = ("STRIPE_SK=sk_hunter2", "INDEX=https://x.example/a?Signature=hunter3")
+    done = run(*DEPLOY, "--json", *(word for each in secrets for word in ("-e", each)))
+    assert "env.STRIPE_SK: ***" in done.stderr
+    assert "hunter" not in done.said
+
+
+def test_odd_replies_of_the_api_are_named(run, api):
+    api.gpus = [{"pool": "ADA_24", "memory": 24, "price": {"serverless": "1.25"}}]
+    assert "$1.25" in run(*DEPLOY).stdout
+    api.has_endless_pages = True
+    assert "its pages do not end" in run(*DEPLOY).stderr
+    api.has_endless_pages, api.endpoints = False, [{"name": "tiny"}]
+    assert "no id" in run(*DEPLOY).stderr
+
+
+def card(pool, memory, price, **stock):
+    return {
+        "id": f"a card of {pool}",
+        "pool": pool,
+        "memory": memory,
+        "price": {"serverless": price},
+    } | stock
+
+
+@pytest.mark.parametrize(
+    "stock",
+    [
+        {"availability": "NONE"},
+        {"cudaVersions": [{"version": "12.8", "available": True}]},
+        {"dataCenters": [{"id": "US-KS-2", "availability": "HIGH"}]},
+    ],
+)
+def test_a_pool_that_no_worker_could_get_is_passed_over(run, api, stock):
+    api.gpus = [card("AMPERE_24", 24, 0.68, **stock), card("ADA_24", 24, 1.12)]
+    run(*DEPLOY, "--yes", "--volume", "vol1")
+    assert api.endpoints[0]["gpu"]["pools"] == ["ADA_24"]
+
+
+@pytest.mark.parametrize(("price", "count"), [(1.3, 1), (1.5, 2)])
+def test_fewer_gpus_win_if_they_cost_a_little_more(run, api, sparse_model, price, count):
+    api.gpus = [card("AMPERE_16", 16, 0.58), card("AMPERE_48", 48, price)]
+    run("deploy", sparse_model, *DEPLOY[2:], "--yes")
+    assert api.endpoints[0]["gpu"]["count"] == count

@@ -28,8 +28,3 @@ def test_the_example_of_tool_calls(endpoint):
     assert re.match(
         r'temperature\(.*"Paris".*\) = 14', printed_by(endpoint, "examples/tool_calls.py"), re.S
     )
-
-
-def test_the_example_of_a_batch(endpoint):
-    first, _, last = printed_by(endpoint, "examples/batch.py").splitlines()
-    assert (first[:9], last) == ("0 ' Paris", '2 failed: Did you mean "temperature"?')

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import yaml
 
-from builder.image import RAY_VERSION
 from testbed.harness import ROOT, worker_environment
 from testbed.made_up_models import read, tiny_model
 from testbed.sources import Hub
 from tests.packaging.support import output_of
+from vllm_worker.image.steps import RAY_VERSION
 from vllm_worker.settings import check_listener, load_settings
 from vllm_worker.vllm_facts.facts import load_facts
 

@@ -7,9 +7,9 @@ import pytest
 
 from builder import environment
 from builder.environment import lock_path
-from builder.image import missing_from, pins_of, unmet
 from testbed.harness import ROOT
 from tests.packaging.support import locked_versions
+from vllm_worker.image.steps import missing_from, pins_of, unmet
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 CPU, GPU, IMAGE = (locked_versions(lock_path(name)) for name in ("cpu", "gpu", "image"))

@@ -5,15 +5,18 @@ import ipaddress
 import json
 import logging
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any, NotRequired, TypedDict
-from urllib.parse import urlsplit
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NotRequired, TypedDict, TypeVar, cast
+from urllib.parse import quote, urlsplit
 
 import msgspec
 import requests
 
 from vllm_worker.client.polling import polls
-from vllm_worker.client.rest import KEY_HINT, api_key
+from vllm_worker.client.rest import KEY_HINT, Endpoint, RestClient, api_key, url_of
+from vllm_worker.client.stuck_jobs import explain_wait
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
 
@@ -23,33 +26,64 @@ _RUNPOD, _LOCAL = "https://api.runpod.ai/v2", "http://127.0.0.1:8000/v2"
 _POLL_SECONDS = 0.25
 _STREAM_POLL_SECONDS = 0.02
 _NEWS_SECONDS = 15
+_LONG_POLL_MS = 10_000
+_REPLY_SECONDS = 60  # for the routes of RunPod's own API
+_NO_WORKER = re.compile(r"no workers? (is |are )?available", re.IGNORECASE)
 _WAITING = ("IN_QUEUE", "IN_PROGRESS")
 
 Body = dict[str, Any]
+T = TypeVar("T")
 
 
-class _Job(TypedDict):
+class _Submitted(TypedDict):
+    id: str
+
+
+class Job(TypedDict):
     status: str
     output: NotRequired[object]
     error: NotRequired[object]
+    executionTime: NotRequired[float | None]
 
 
-def caller_for(endpoint: str, variables: Mapping[str, str], timeout: float) -> "Caller":
-    url = endpoint.strip().rstrip("/")
-    if "://" not in url:
-        if not re.fullmatch(r"[\w-]+", url, re.ASCII):
-            message = "That is neither an endpoint's id nor its URL."
-            raise WorkerError(Code.INVALID_SETTINGS, message, "Give the id that `deploy` printed.")
-        base = variables.get("RUNPOD_ENDPOINT_BASE_URL") or (_LOCAL if url == "local" else _RUNPOD)
-        url = f"{base.rstrip('/')}/{url}"
-    key = api_key(variables)
+def caller_for(target: str, variables: Mapping[str, str], timeout: float) -> "Caller":
+    """`target` is an endpoint's name, id or URL, or `local`."""
+    url, key = target.strip().rstrip("/"), api_key(variables)
+    base = variables.get("RUNPOD_ENDPOINT_BASE_URL", "").rstrip("/")
+    rest = RestClient(key, variables) if key and "://" not in url and url != "local" else None
+    endpoint = _look_up(rest, url) if rest else None
+    if endpoint and (endpoint.get("type") == "LOAD_BALANCER" or not base):
+        url = url_of(endpoint)
+    elif "://" not in url:
+        name = endpoint["id"] if endpoint else url
+        if not re.fullmatch(r"[\w-]+", name, re.ASCII):
+            message = "That is not the name, the id or the URL of an endpoint."
+            raise WorkerError(Code.INVALID_SETTINGS, message, "`vllm-worker list` shows them.")
+        url = f"{base or (_LOCAL if name == 'local' else _RUNPOD)}/{name}"
     if not _is_loopback(url) and not (key and url.startswith("https://")):
         problem = "The key is sent only over https." if key else "There is no key."
         raise WorkerError(Code.UNAUTHORIZED, problem, KEY_HINT)
     queue = re.match(r".*?/v2/[^/]+", url)
-    if queue:
-        return QueueCaller(queue[0], key, timeout)
-    return Caller(url.removesuffix("/v1"), key, timeout)
+    caller = (QueueCaller if queue else Caller)(queue[0] if queue else url, key, timeout)
+    if rest and endpoint:
+        caller.endpoint = endpoint
+        caller.explain_wait = lambda: explain_wait(rest, endpoint)
+    return caller
+
+
+def _look_up(rest: RestClient, name: str) -> Endpoint | None:
+    """None if the key may call endpoints but not list them. The name is then taken for an id."""
+    try:
+        endpoint = rest.require(name)
+    except WorkerError as error:
+        if error.code == Code.INVALID_SETTINGS:
+            raise
+        return None
+    if (endpoint.get("workers") or {}).get("max") == 0:
+        message = f"The most workers of {name} is 0, as RunPod sets it after seven idle days."
+        hint = "Deploy its file again, or run `vllm-worker deploy --name NAME --max-workers 3`."
+        raise WorkerError(Code.INVALID_SETTINGS, message, hint, Blame.DEPLOYMENT)
+    return endpoint
 
 
 def _is_loopback(url: str) -> bool:
@@ -63,10 +97,29 @@ class Caller:
     """Calls a worker in HTTP mode, where each route is a path of the URL."""
 
     def __init__(self, url: str, key: str | None, timeout: float) -> None:
-        self.url, self._timeout = url, timeout
-        self._session = requests.Session()
-        self._session.trust_env = not _is_loopback(url)
-        self._session.headers["Authorization"] = f"Bearer {key or 'local'}"
+        self.url, self._key, self._timeout = url.removesuffix("/v1"), key, timeout
+        self.endpoint: Endpoint = {}  # what RunPod's API says of it, if that can be asked
+        self.explain_wait: Callable[[], str] = lambda: ""
+        self._of_thread = threading.local()
+
+    @property
+    def _session(self) -> requests.Session:
+        if not hasattr(self._of_thread, "session"):
+            session = self._of_thread.session = requests.Session()
+            session.trust_env = not _is_loopback(self.url)
+            session.headers["Authorization"] = f"Bearer {self._key or 'local'}"
+        return cast(requests.Session, self._of_thread.session)
+
+    def job(self, job_input: object) -> object:
+        """The job's output. Without a queue, only an input that names a route can be run."""
+        match job_input:
+            case {"openai_route": str(path), "openai_input": dict(body)} | {
+                "route": str(path),
+                "body": dict(body),
+            } if re.fullmatch(r"(/\w+)+", path):
+                return self.route(path, body)
+        hint = 'Write each input as {"route": "/v1/chat/completions", "body": {...}}.'
+        raise WorkerError(Code.INVALID_SETTINGS, "This endpoint has routes, and no jobs.", hint)
 
     def route(self, path: str, body: Body | None = None) -> object:
         for _ in self._waiting():
@@ -92,26 +145,38 @@ class Caller:
 
     def _waiting(self) -> Iterator[None]:
         """Polls until the timeout, and logs now and then that it still waits."""
-        last_news = 0.0
+        last_news, cause = 0.0, ""
         for waited in polls(self._timeout, _POLL_SECONDS):
             if waited - last_news > _NEWS_SECONDS:
                 logger.info("waiting for %.0f s%s", waited, self._state())
-                last_news = waited
+                last_news, said, cause = waited, cause, self.explain_wait()
+                if cause and cause != said:
+                    logger.info("%s", cause)
             yield
 
     def _timed_out(self) -> WorkerError:
         message = f"The endpoint gave no answer in {self._timeout:g} s{self._state()}."
         hint = "Read the workers' logs: they may lack a GPU or the image, or exit at start."
-        return WorkerError(Code.REQUEST_TIMEOUT, message, hint, Blame.HOST)
+        return WorkerError(Code.REQUEST_TIMEOUT, message, self.explain_wait() or hint, Blame.HOST)
 
     def _state(self) -> str:
         return ""
 
-    def _send(self, path: str, body: Body | None = None, stream: bool = False) -> requests.Response:
-        method = "GET" if body is None else "POST"
+    def _send(
+        self,
+        path: str,
+        body: Body | None = None,
+        stream: bool = False,
+        seconds: float | None = None,
+    ) -> requests.Response:
+        method, timeout = "GET" if body is None else "POST", (15, seconds or max(self._timeout, 5))
+        # As UTF-8, a job takes no more bytes than its line did. A lone surrogate gets its escape.
+        text = json.dumps(body, ensure_ascii=False, separators=(",", ":"))
+        data = None if body is None else text.encode(errors="backslashreplace")
+        headers = {"Content-Type": "application/json"}
         try:
             reply = self._session.request(
-                method, self.url + path, json=body, timeout=(15, self._timeout), stream=stream
+                method, self.url + path, data=data, headers=headers, timeout=timeout, stream=stream
             )
         except requests.RequestException as error:
             message = f"{self.url} cannot be reached ({type(error).__name__})."
@@ -120,7 +185,7 @@ class Caller:
         if reply.status_code in (401, 403):
             raise WorkerError(Code.UNAUTHORIZED, "The endpoint refused the key.", KEY_HINT)
         if not reply.ok:
-            raise _failure(reply.text, f"HTTP {reply.status_code}")
+            raise _error_in(reply.text) or _refusal(reply)
         return reply
 
 
@@ -128,13 +193,31 @@ class QueueCaller(Caller):
     """Calls a queue endpoint, where each request is a job."""
 
     def route(self, path: str, body: Body | None = None) -> object:
-        with self._job({"route": path, "body": body}) as job_id:
+        return self.job({"route": path, "body": body})
+
+    def job(self, job_input: object) -> object:
+        with self._job(job_input) as job_id:
             for _ in self._waiting():
                 job = self._status(job_id)
                 if job["status"] not in _WAITING:
-                    output = _output_of(job)
-                    return output[0] if isinstance(output, list) and output else output
+                    return output_of(job)
             raise self._timed_out()
+
+    def submit(self, job_input: object) -> str:
+        return self._ask(_Submitted, "/run", {"input": job_input})["id"]
+
+    def final_status(self, job_id: str) -> Job | None:
+        """Waits a few seconds for the job to end."""
+        started = time.monotonic()
+        job = self._ask(Job, f"/status-sync/{job_id}?wait={_LONG_POLL_MS}")
+        if job["status"] not in _WAITING:
+            return job
+        time.sleep(max(0, started + 1 - time.monotonic()))
+        return None
+
+    def cancel(self, job_id: str) -> None:
+        with contextlib.suppress(WorkerError):
+            self._send(f"/cancel/{quote(job_id, safe='')}", {}, seconds=5)
 
     def openai(self, path: str, body: Body) -> object:
         return self._send(f"/openai{path}", body).json()
@@ -147,19 +230,26 @@ class QueueCaller(Caller):
                     yield max(_tokens_in(chunk["output"]) for chunk in part["stream"])
                 if part["status"] not in _WAITING:
                     break
-            _output_of(self._status(job_id))
+            output_of(self._status(job_id))
 
-    def _status(self, job_id: str) -> _Job:
-        return msgspec.convert(self._send(f"/status/{job_id}").json(), _Job)
+    def _status(self, job_id: str) -> Job:
+        return self._ask(Job, f"/status/{job_id}")
+
+    def _ask(self, shape: type[T], path: str, body: Body | None = None) -> T:
+        reply = self._send(path, body, seconds=_REPLY_SECONDS)
+        try:
+            return msgspec.convert(reply.json(), shape)
+        except (ValueError, msgspec.ValidationError):
+            message = f"{self.url} does not answer as an endpoint's queue does."
+            raise WorkerError(Code.RUNPOD_REFUSED, message, "Check the address.") from None
 
     @contextlib.contextmanager
-    def _job(self, job_input: Body) -> Iterator[str]:
-        job_id = self._send("/run", {"input": job_input}).json()["id"]
+    def _job(self, job_input: object) -> Iterator[str]:
+        job_id = self.submit(job_input)
         try:
             yield job_id
         except BaseException:
-            with contextlib.suppress(WorkerError):  # left waiting, it would keep workers starting
-                self._send(f"/cancel/{job_id}", {})
+            self.cancel(job_id)  # left waiting, it would keep workers starting
             raise
 
     def _state(self) -> str:
@@ -178,23 +268,45 @@ def _tokens_in(output: object) -> int:
         raise TypeError("a part of a stream is neither text nor an object")
     error = output.get("error") or output.get("failure")
     if error:
-        raise _failure(json.dumps(error), "a failed stream")
+        raise error_from(error)
     usage = output.get("usage") or {}
     return int(usage.get("output") or usage.get("completion_tokens") or 0)
 
 
-def _output_of(job: _Job) -> object:
-    if job["status"] != "COMPLETED":
-        raise _failure(str(job.get("error", "")), f"a job that is {job['status']}")
-    return job.get("output")
+def output_of(job: Job) -> object:
+    """A handler that yields has a list for its output. One of a single item is unpacked."""
+    output, error = job.get("output"), job.get("error")
+    if job["status"] == "COMPLETED":
+        return output[0] if isinstance(output, list) and len(output) == 1 else output
+    if job["status"] == "TIMED_OUT":
+        message = "The job was still running at the endpoint's job timeout."
+        raise WorkerError(Code.REQUEST_TIMEOUT, message, "Ask for less, or raise job_timeout.")
+    raise error_from(error or f"it is {job['status']}")
 
 
-def _failure(text: str, what: str) -> WorkerError:
+def error_from(error: object) -> WorkerError:
+    """The worker's own error, or else one that quotes what RunPod or a handler said."""
+    text = error if isinstance(error, str) else json.dumps(error)
+    message = f"The job failed: {text[:300]}"
+    return _error_in(text) or WorkerError(Code.JOB_FAILED, message, "", Blame.HOST)
+
+
+def _error_in(text: str) -> WorkerError | None:
     with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
         error = json.loads(text)
         error = error.get("error", error)
-        return WorkerError(str(error["code"]), error["message"], error.get("hint", ""))
-    hint = "Check the endpoint's id, and read its workers' logs."
-    return WorkerError(
-        Code.RUNPOD_REFUSED, f"The endpoint answered with {what}: {text[:300]}", hint
-    )
+        blame = Blame.DEPLOYMENT if error.get("status") == 503 else Blame.REQUEST
+        blame = Blame.HOST if error.get("retryable") else blame
+        return WorkerError(str(error["code"]), error["message"], error.get("hint", ""), blame)
+    return None
+
+
+def _refusal(reply: requests.Response) -> WorkerError:
+    message = f"The endpoint answered with HTTP {reply.status_code}: {reply.text[:300]}"
+    if _NO_WORKER.search(reply.text):  # a load balancer says so while its first worker starts
+        return WorkerError(Code.STARTING, message, "", Blame.HOST)
+    if reply.status_code >= 500:
+        hint = "Read the workers' logs, and try again."
+        return WorkerError(Code.RUNPOD_UNREACHABLE, message, hint, Blame.HOST)
+    hint = "Check the endpoint's id." if reply.status_code == 404 else "Read the workers' logs."
+    return WorkerError(Code.RUNPOD_REFUSED, message, hint, status=reply.status_code)

@@ -1,24 +1,22 @@
-"""Turns `deploy`'s flags and the checks of the model into the spec of an endpoint."""
+"""Checks a spec against its model, and fills in what its owner has left to `deploy`."""
 
-import argparse
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 from vllm_worker.client import first_start
+from vllm_worker.client.endpoint_body import HTTP_COMMAND
 from vllm_worker.client.endpoint_spec import EndpointSpec, invalid_option
-from vllm_worker.client.gpu_choices import choices_for, nothing_fits
-from vllm_worker.client.hub_access import repos_that_need_a_token
+from vllm_worker.client.gpu_selection import Site, choose_gpus
+from vllm_worker.client.hub_access import give_access
 from vllm_worker.client.image_contents import ImageContents, image_contents
 from vllm_worker.client.model_profile import ModelProfile, profile_model, warnings_for
-from vllm_worker.client.pools import Prices
-from vllm_worker.client.rest import Endpoint
-from vllm_worker.client.variables import for_checking_here, workers_variables
+from vllm_worker.client.variables import check_names, for_checking_here
 from vllm_worker.codes import Code
-from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.errors import WorkerError
 from vllm_worker.settings import load_settings
-from vllm_worker.store import Bucket, Folder
+from vllm_worker.store import Folder
 from vllm_worker.store.survey import read_config
 from vllm_worker.vllm_facts.facts import Facts
 from vllm_worker.vllm_facts.flag_names import FlagName
@@ -27,7 +25,16 @@ from vllm_worker.vllm_facts.images import numbers_of
 ModelUse = Literal["chat", "text", "other"]
 
 _VOLUMES = ("/runpod-volume/", "/workspace/")
-_MOST_FOR_SECOND_POOL = 1.75  # times the first pool's price
+_MAX_WORKERS, _IDLE_SECONDS, _QUEUE_DELAY, _JOB_SECONDS = 3, 10, 4, 600
+
+
+@dataclass(frozen=True)
+class DeployRequest:
+    """What the owner asks for. `named` has the keys that came from the file or from a flag."""
+
+    spec: EndpointSpec
+    named: frozenset[str]
+    is_whole: bool  # it comes from a file, so nothing of the endpoint as it is now counts
 
 
 @dataclass(frozen=True)
@@ -38,77 +45,148 @@ class Deployment:
 
 
 def prepare_deployment(
-    options: argparse.Namespace, environ: Mapping[str, str], existing: Endpoint, prices: Prices
+    request: DeployRequest, current: EndpointSpec | None, environ: Mapping[str, str], site: Site
 ) -> Deployment:
-    """`existing` is the endpoint of that name, and is empty if there is none yet."""
-    image = image_contents(options.vllm, options.image)
-    env = _endpoint_variables(options, environ, existing, image.facts)
-    local = {name: value for name, value in environ.items() if name not in options.unset}
-    local |= for_checking_here(env)
+    """`current` is the endpoint of that name as it is now. `environ` gives access to the model."""
+    spec = request.spec.model_copy(deep=True)
+    if current and current.load_balancer != spec.load_balancer:
+        kind = "a load balancer" if current.load_balancer else "a queue"
+        message = f"{spec.name} has {kind}, which RunPod cannot change."
+        raise invalid_option(message, "Use another name, or delete the endpoint first.")
+    _take_secrets(spec, current, environ)
+    notes: list[str] = []
+    use: ModelUse = "chat"
+    # A change of the workers' number must work even where the model cannot be reached.
+    if request.is_whole or any(not key.startswith(("name", "workers.")) for key in request.named):
+        use = _fit_to_model(spec, request, current, environ, site, notes)
+    if request.is_whole or current is None:
+        _fill_defaults(spec)
+    _check_scaling(spec)
+    if spec.workers.max == 0:
+        notes.append(
+            "warning: the most workers is 0, so no job will run. RunPod sets that after seven "
+            "idle days. Raise --max-workers, or workers.max in the file."
+        )
+    return Deployment(spec, use, notes)
+
+
+def _take_secrets(
+    spec: EndpointSpec, current: EndpointSpec | None, environ: Mapping[str, str]
+) -> None:
+    """A secret that this shell lacks keeps the value that it has on the endpoint."""
+    for name in spec.secrets:
+        if name in spec.env:
+            raise invalid_option(f"{name} is in both env and secrets.", "Keep it in one.")
+        value = environ.get(name) or (current.env.get(name) if current else None)
+        if not value:
+            message = f"The secret {name} is set neither in this shell nor on the endpoint."
+            raise invalid_option(message, f"Run `export {name}=...`, or take it off `secrets`.")
+        spec.env[name] = value
+
+
+def _fit_to_model(
+    spec: EndpointSpec,
+    request: DeployRequest,
+    current: EndpointSpec | None,
+    environ: Mapping[str, str],
+    site: Site,
+    notes: list[str],
+) -> ModelUse:
+    if not (spec.model and spec.image):
+        message = f"{spec.name} needs a model and an image."
+        raise invalid_option(message, "Give them as in `deploy MODEL --image IMAGE --name NAME`.")
+    image = image_contents(spec.vllm, spec.image)
+    check_names(spec.env, current.env if current else {}, image.facts)
+    local = for_checking_here(spec.env | {"MODEL_NAME": spec.model}, environ, image.facts)
     settings = load_settings(local, image.facts)
-    has_volume = bool(options.volume or existing.get("networkVolumes"))
-    if options.model.startswith(_VOLUMES) and not has_volume:
-        raise invalid_option(f"{options.model} is on a volume.", "Attach that with --volume ID.")
+    if current is None or request.is_whole or request.named & {"image", "vllm", "gpu.min_cuda"}:
+        notes += _fit_to_image(spec, request, current, image)
+    if spec.model.startswith(_VOLUMES) and not spec.volume:
+        raise invalid_option(f"{spec.model} is on a volume.", "Attach that with --volume ID.")
 
     use: ModelUse
-    if options.model.startswith("/") and not os.path.exists(options.model) and options.pool:
-        pools, gpu_count, files_bytes, use = options.pool, options.gpus or 1, 0, "chat"
-        notes = [f"{options.model} is not on this machine, so it was neither checked nor planned."]
+    if spec.model.startswith("/") and not os.path.exists(spec.model) and spec.gpu.pools:
+        spec.gpu.count, files_bytes, use = spec.gpu.count or 1, 0, "chat"
+        notes.append(f"{spec.model} is not on this machine, so it was neither checked nor planned.")
     else:
         model = _checked_model(local, image.facts)
-        pools, gpu_count, context_note = _gpus_for(model, options, prices, image.facts)
         files_bytes, use = model.files_bytes, _use_of(model)
-        notes = [context_note, *_give_access(model, env, has_volume), *warnings_for(model)]
+        notes += choose_gpus(spec, request.named, current, model, site, image.facts)
+        notes += give_access(model, spec, may_add_token=not request.is_whole)
+        notes += [*_folder_warnings(model, spec), *warnings_for(model)]
 
-    balances_load = options.load_balancer or existing.get("type") == "LOAD_BALANCER"
-    if balances_load:
-        env.setdefault("PORT", "80")
-        env.setdefault("PORT_HEALTH", env["PORT"])
-    workers = {
-        "min": options.min_workers,
-        "max": options.max_workers,
-        "idleTimeout": options.idle_timeout,
-    }
-    needed_disk = first_start.disk_gb(0 if has_volume else files_bytes)
-    spec = EndpointSpec(
-        name=options.name,
-        image=options.image,
-        pools=pools,
-        gpu_count=gpu_count,
-        disk_gb=options.disk or max(needed_disk, existing.get("disk") or 0),
-        env=dict(sorted((first_start.timeout_variables(files_bytes) | env).items())),
-        balances_load=balances_load,
-        concurrency=settings.max_concurrency,
-        workers={name: value for name, value in workers.items() if value is not None},
-        volume=options.volume,
-        registry=options.registry,
-        cuda=options.cuda or image.cuda,
-        replaces_cuda=bool(options.cuda),
-    )
-    return Deployment(spec, use, [*_image_notes(image, options.cuda), *notes])
+    if "disk" not in request.named:
+        spec.disk = max(spec.disk or 0, first_start.disk_gb(0 if spec.volume else files_bytes))
+    for name, seconds in first_start.timeout_variables(files_bytes).items():
+        old = spec.env.get(name, "")
+        if f"env.{name}" not in request.named and not (old.isdecimal() and int(old) > int(seconds)):
+            spec.env[name] = seconds
+    if spec.load_balancer:
+        spec.command = spec.command or HTTP_COMMAND
+        spec.env.setdefault("PORT", "80")
+        spec.env.setdefault("PORT_HEALTH", spec.env["PORT"])
+        spec.scaling.request_count = spec.scaling.request_count or settings.max_concurrency
+    return use
 
 
-def _endpoint_variables(
-    options: argparse.Namespace, environ: Mapping[str, str], existing: Endpoint, facts: Facts
-) -> dict[str, str]:
-    if environ.get("VLLM_CONFIG_FILE"):
-        message = "VLLM_CONFIG_FILE names a file of this machine, which no worker can read."
-        raise invalid_option(message, "Unset it, and give its settings as variables.")
-    env = {**(existing.get("env") or {}), **workers_variables(environ, facts), **dict(options.env)}
-    env = {name: value for name, value in env.items() if name not in options.unset}
-    env["MODEL_NAME"] = options.model
-    return env
-
-
-def _image_notes(image: ImageContents, chosen_cuda: str | None) -> Iterator[str]:
+def _fit_to_image(
+    spec: EndpointSpec, request: DeployRequest, current: EndpointSpec | None, image: ImageContents
+) -> Iterator[str]:
     needs = f"vLLM {image.release}, whose official image needs CUDA {image.cuda} or later"
     if image.is_assumed:
         yield f"The image is taken to hold {needs}. If it holds another release, pass --vllm."
     else:
         yield f"The image holds {needs}."
-    if chosen_cuda and numbers_of(chosen_cuda) < numbers_of(image.cuda):
-        yield f"warning: --cuda {chosen_cuda} lets in hosts on which that image does not start."
     yield from (f"warning: {warning}" for warning in image.warnings())
+
+    is_another_image = current and _repository(current.image) != _repository(spec.image)
+    is_ours = (spec.command or "vllm-worker").startswith("vllm-worker")
+    if is_another_image and not (is_ours or "command" in request.named):
+        spec.command = None
+        yield "The start command belonged to the old image, so it is removed."
+
+    gpu = spec.gpu
+    if gpu.min_cuda and gpu.cuda_versions and request.is_whole:
+        raise invalid_option("gpu has both min_cuda and cuda_versions.", "RunPod takes only one.")
+    versions = [gpu.min_cuda] if gpu.min_cuda else gpu.cuda_versions
+    new_enough = [each for each in versions if numbers_of(each) >= numbers_of(image.cuda)]
+    if request.named & {"gpu.min_cuda", "gpu.cuda_versions"}:
+        gpu.cuda_versions = [] if gpu.min_cuda else gpu.cuda_versions
+        if new_enough != versions:
+            yield f"warning: the image does not start on hosts with CUDA below {image.cuda}."
+    elif not new_enough:
+        gpu.min_cuda, gpu.cuda_versions = image.cuda, []
+    elif not gpu.min_cuda:
+        gpu.cuda_versions = new_enough
+
+
+def _repository(image: str | None) -> str:
+    folder, slash, name = (image or "").partition("@")[0].rpartition("/")
+    return folder + slash + name.partition(":")[0]
+
+
+def _fill_defaults(spec: EndpointSpec) -> None:
+    workers, scaling = spec.workers, spec.scaling
+    workers.min = workers.min or 0
+    workers.max = _MAX_WORKERS if workers.max is None else workers.max
+    if not scaling.request_count:
+        scaling.queue_delay = scaling.queue_delay or _QUEUE_DELAY
+    if spec.load_balancer or not scaling.request_count:
+        workers.idle_timeout = workers.idle_timeout or _IDLE_SECONDS
+    spec.job_timeout = spec.job_timeout or _JOB_SECONDS
+
+
+def _check_scaling(spec: EndpointSpec) -> None:
+    workers, scaling = spec.workers, spec.scaling
+    if workers.max is not None and (workers.min or 0) > workers.max:
+        message = f"The least number of workers, {workers.min}, is above the most, {workers.max}."
+        raise invalid_option(message, "Raise --max-workers, or workers.max in the file.")
+    if scaling.queue_delay and scaling.request_count:
+        message = "An endpoint scales by queue_delay or by request_count, and not by both."
+        raise invalid_option(message, "Remove one. A load balancer always has request_count.")
+    if scaling.request_count and workers.idle_timeout and not spec.load_balancer:
+        message = "RunPod takes no idle timeout for a queue that scales by request_count."
+        raise invalid_option(message, "Remove one of the two.")
 
 
 def _checked_model(variables: Mapping[str, str], facts: Facts) -> ModelProfile:
@@ -124,58 +202,10 @@ def _checked_model(variables: Mapping[str, str], facts: Facts) -> ModelProfile:
     return model
 
 
-def _gpus_for(
-    model: ModelProfile, options: argparse.Namespace, prices: Prices, facts: Facts
-) -> tuple[list[str], int, str]:
-    """The pools, the number of GPUs for each worker, and a note on the context that they hold."""
-    asked, known = options.pool or [], [pool.name for pool in prices.pools]
-    for name in set(asked) - set(known):
-        message = f"{name} is not a pool in {prices.source}."
-        raise invalid_option(message, f"Use one of: {', '.join(known)}.")
-    choices = choices_for(model, prices, facts, options.gpus)
-    choices = [choice for choice in choices if choice.pool in (asked or known)]
-    missing = set(asked) - {choice.pool for choice in choices}
-    if missing:
-        raise nothing_fits(model, " or ".join(sorted(missing)))
-    if not choices:
-        raise nothing_fits(model, f"any pool, with {options.gpus or 'up to 8'} GPUs")
-    if asked:  # the fewest GPUs that are enough in every pool
-        count = max(min(c.count for c in choices if c.pool == name) for name in asked)
-        chosen = [c for c in choices_for(model, prices, facts, count) if c.pool in asked]
-    else:
-        # A second pool, for when the first has no free GPU.
-        first = choices[0]
-        chosen = [
-            choice
-            for choice in choices
-            if choice.count == first.count
-            and choice.max_context >= first.max_context
-            and choice.usd_per_hour <= first.usd_per_hour * _MOST_FOR_SECOND_POOL
-        ][:2]
-    fits = f"A worker holds a context of about {min(c.max_context for c in chosen):,} tokens."
-    return [choice.pool for choice in chosen], chosen[0].count, fits
-
-
-def _give_access(model: ModelProfile, env: dict[str, str], has_volume: bool) -> Iterator[str]:
-    """Adds the Hub's token to `env` if the model needs it, and warns of other missing access."""
-    from huggingface_hub import get_token
-
-    closed = "" if "HF_TOKEN" in env else " and ".join(repos_that_need_a_token(model))
-    if "HF_TOKEN" in env:
-        yield "The endpoint's variables hold HF_TOKEN."
-    elif closed:
-        own = model.settings.hf_token
-        token = own.get_secret_value() if own else get_token()
-        if not token:
-            message = f"{closed} is gated or private, and there is no token to give the endpoint."
-            raise WorkerError(Code.MODEL_GATED, message, "Set HF_TOKEN.", Blame.DEPLOYMENT)
-        env["HF_TOKEN"] = token
-        yield f"{closed} is gated or private, so your HF_TOKEN goes into the endpoint's variables."
+def _folder_warnings(model: ModelProfile, spec: EndpointSpec) -> Iterator[str]:
     for reference in dict.fromkeys(inventory.reference for inventory in model.inventories.values()):
-        if isinstance(reference, Bucket) and not any(n.startswith(("AWS_", "TOS_")) for n in env):
-            yield f"warning: no keys for {reference} are sent. Name each with --env."
-        elif isinstance(reference, Folder) and not (
-            has_volume and str(reference.path).startswith(_VOLUMES)
+        if isinstance(reference, Folder) and not (
+            spec.volume and str(reference.path).startswith(_VOLUMES)
         ):
             yield f"warning: {reference} is a folder of this machine. The image must hold it too."
 

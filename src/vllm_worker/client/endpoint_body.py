@@ -1,114 +1,132 @@
-"""The request bodies that create an endpoint, or bring an existing one in line with its spec."""
+"""Translates between an endpoint's spec and RunPod's API, and says what differs between two."""
 
 import json
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import msgspec
 
-from vllm_worker.client.endpoint_spec import EndpointSpec, invalid_option
-from vllm_worker.client.rest import Endpoint, GpuSettings
+from vllm_worker.client.endpoint_spec import EndpointSpec, Gpu, Scaling, Workers
+from vllm_worker.client.rest import Endpoint
 from vllm_worker.client.variables import shown
-from vllm_worker.vllm_facts.images import numbers_of
 
-_DEFAULT_WORKERS = {"min": 0, "max": 3, "idleTimeout": 10}
-_JOB_TIMEOUT_MS = 600_000
-# An update leaves these as the owner has set them in the console.
-_ONLY_AT_CREATION = ("name", "type", "scaling", "timeout")
+HTTP_COMMAND = "vllm-worker http"
+_FLASHBOOT: dict[object, str] = {False: "OFF", True: "FLASHBOOT", "priority": "PRIORITY_FLASHBOOT"}
+_NOT_ON_RUNPOD = {"format", "vllm", "secrets"}
 
 
-def to_create(spec: EndpointSpec) -> Endpoint:
-    body: Endpoint = {
-        "name": spec.name,
-        "type": "QUEUE",
-        "image": spec.image,
-        "gpu": {"pools": spec.pools, "count": spec.gpu_count, "minCudaVersion": spec.cuda},
-        "disk": spec.disk_gb,
-        "flashboot": "FLASHBOOT",
-        "workers": _workers(_DEFAULT_WORKERS, spec),
-        "scaling": {"type": "QUEUE_DELAY", "queueDelay": 4},
-        "timeout": _JOB_TIMEOUT_MS,
-        "env": spec.env,
+def spec_of(endpoint: Endpoint) -> EndpointSpec:
+    """It is not validated: whatever RunPod has must be shown as it is."""
+    gpu, workers = endpoint.get("gpu") or {}, endpoint.get("workers") or {}
+    scaling, timeout = endpoint.get("scaling") or {}, endpoint.get("timeout")
+    env = dict(endpoint.get("env") or {})
+    flashboot: dict[str, Any] = {word: value for value, word in _FLASHBOOT.items()}
+    return EndpointSpec.model_construct(
+        name=endpoint["name"],
+        model=env.pop("MODEL_NAME", None),
+        image=endpoint.get("image"),
+        registry=endpoint.get("registry") or None,
+        command=endpoint.get("args") or None,
+        load_balancer=endpoint.get("type") == "LOAD_BALANCER",
+        gpu=Gpu.model_construct(
+            pools=gpu.get("pools") or [],
+            count=gpu.get("count"),
+            exclude=gpu.get("excludedTypes") or [],
+            min_cuda=gpu.get("minCudaVersion") or None,
+            cuda_versions=gpu.get("allowedCudaVersions") or [],
+        ),
+        workers=Workers.model_construct(
+            min=workers.get("min"), max=workers.get("max"), idle_timeout=workers.get("idleTimeout")
+        ),
+        scaling=Scaling.model_construct(
+            queue_delay=scaling.get("queueDelay"), request_count=scaling.get("requestCount")
+        ),
+        job_timeout=timeout / 1000 if timeout else None,
+        flashboot=flashboot.get(endpoint.get("flashboot", "OFF"), True),
+        volume=endpoint.get("networkVolumes") or [],
+        data_centers=endpoint.get("dataCenterIds") or [],
+        disk=endpoint.get("disk"),
+        env=env,
+    )
+
+
+def _whole_body(spec: EndpointSpec) -> dict[str, Any]:
+    """An empty value here clears the field."""
+    workers = {
+        "min": spec.workers.min,
+        "max": spec.workers.max,
+        "idleTimeout": spec.workers.idle_timeout,
     }
-    if spec.balances_load:
-        body["type"] = "LOAD_BALANCER"
-        body["args"] = "vllm-worker http"
-        body["ports"] = [f"{spec.env['PORT']}/http"]
-        body["scaling"] = {"type": "REQUEST_COUNT", "requestCount": spec.concurrency}
-    if spec.volume:
-        body["networkVolumes"] = [spec.volume]
-    if spec.registry:
-        body["registry"] = spec.registry
+    scaling: dict[str, object] = {"type": "QUEUE_DELAY", "queueDelay": spec.scaling.queue_delay}
+    if spec.scaling.request_count:
+        scaling = {"type": "REQUEST_COUNT", "requestCount": spec.scaling.request_count}
+    body = {
+        "name": spec.name,
+        "type": "LOAD_BALANCER" if spec.load_balancer else "QUEUE",
+        "image": spec.image,
+        "registry": spec.registry,
+        "args": spec.command or "",
+        "gpu": {
+            "pools": spec.gpu.pools,
+            "excludedTypes": spec.gpu.exclude,
+            "count": spec.gpu.count,
+            "minCudaVersion": spec.gpu.min_cuda or "",
+            "allowedCudaVersions": spec.gpu.cuda_versions,
+        },
+        "disk": spec.disk,
+        "flashboot": _FLASHBOOT[spec.flashboot],
+        "workers": {key: value for key, value in workers.items() if value is not None},
+        "scaling": scaling,
+        "timeout": spec.job_timeout and round(spec.job_timeout * 1000),
+        "networkVolumes": spec.volume,
+        "dataCenterIds": spec.data_centers,
+        "env": dict(
+            sorted((spec.env | ({"MODEL_NAME": spec.model} if spec.model else {})).items())
+        ),
+    }
+    if spec.load_balancer:
+        ports = (
+            spec.env.get(name) or spec.env.get("PORT", "80") for name in ("PORT", "PORT_HEALTH")
+        )
+        body["ports"] = [f"{port}/http" for port in dict.fromkeys(ports)]
     return body
 
 
-def to_update(spec: EndpointSpec, existing: Endpoint) -> Endpoint:
-    """The fields that differ. What the owner set in the console stays unless a flag names it."""
-    wanted = to_create(spec)
-    if existing.get("type", wanted["type"]) != wanted["type"]:
-        message = f"{spec.name} is of the type {existing['type']}, which RunPod cannot change."
-        raise invalid_option(message, "Use another --name, or leave --load-balancer out.")
-    if existing.get("flashboot", "OFF") != "OFF":
-        del wanted["flashboot"]
-    wanted["workers"] = _workers(existing.get("workers") or {}, spec)
+def to_create(spec: EndpointSpec) -> Endpoint:
+    body = _whole_body(spec)
+    body["gpu"] = {key: value for key, value in body["gpu"].items() if value}
+    return msgspec.convert({key: value for key, value in body.items() if value}, Endpoint)
 
-    old_gpu = existing.get("gpu") or {}
-    gpu = _cuda_change(spec, old_gpu)
-    gpu.update({"pools": spec.pools, "count": spec.gpu_count})
-    wanted["gpu"] = gpu
-    if all(old_gpu.get(key) == value for key, value in gpu.items()):
-        del wanted["gpu"]
 
-    changed = {
-        name: value
-        for name, value in wanted.items()
-        if name not in _ONLY_AT_CREATION and value != existing.get(name)
-    }
+def to_update(spec: EndpointSpec, current: EndpointSpec) -> Endpoint:
+    """The fields that differ. Each is sent whole, as RunPod replaces some of them whole."""
+    old = _whole_body(current)
+    changed = {key: value for key, value in _whole_body(spec).items() if value != old.get(key)}
     return msgspec.convert(changed, Endpoint)
 
 
-def _cuda_change(spec: EndpointSpec, old: GpuSettings) -> GpuSettings:
-    """Shuts out the hosts that are too old for the image, and keeps a stricter limit."""
-    needed = numbers_of(spec.cuda)
-    allowed = old.get("allowedCudaVersions") or []
-    minimum = old.get("minCudaVersion")
-    if not spec.replaces_cuda:
-        new_enough = [version for version in allowed if numbers_of(version) >= needed]
-        if new_enough:
-            return {} if new_enough == allowed else {"allowedCudaVersions": new_enough}
-        if not allowed and minimum and numbers_of(minimum) >= needed:
-            return {}
-    if allowed:  # RunPod does not take a list and a minimum together
-        return {"minCudaVersion": spec.cuda, "allowedCudaVersions": []}
-    return {"minCudaVersion": spec.cuda}
+def differences(spec: EndpointSpec, current: EndpointSpec | None) -> list[dict[str, str | None]]:
+    """Each value that changes, by its key in the file, with secrets masked."""
+    old, new = dict(_values(current) if current else ()), dict(_values(spec))
+
+    def text(key: str, value: object) -> str | None:
+        written = value if value is None or isinstance(value, str) else json.dumps(value)
+        if written is None or not (key.startswith("env.") or key == "model"):
+            return written
+        name = "MODEL_NAME" if key == "model" else key.removeprefix("env.")
+        return shown(name, written, is_secret=name in spec.secrets)
+
+    return [
+        {"key": key, "old": text(key, old.get(key)), "new": text(key, new.get(key))}
+        for key in new | old
+        if old.get(key) != new.get(key)
+    ]
 
 
-def _workers(base: Mapping[str, int | None], spec: EndpointSpec) -> dict[str, int | None]:
-    workers = {**base, **spec.workers}
-    least, most = workers.get("min"), workers.get("max")
-    if least is not None and most is not None and least > most:
-        message = f"The least number of workers, {least}, is above the most, {most}."
-        raise invalid_option(message, "Raise --max-workers.")
-    return workers
-
-
-def differences(change: Endpoint, existing: Endpoint) -> Iterator[str]:
-    """One line for each value that `change` alters, with secrets masked."""
-    for name, new in change.items():
-        old = existing.get(name)
-        if not isinstance(new, dict):
-            yield f"{name}: {_text(old)} -> {_text(new)}"
-            continue
-        old = old if isinstance(old, dict) else {}
-        # RunPod replaces `env` whole, so a variable that the change lacks is removed.
-        for key in sorted(new.keys() | old.keys() if name == "env" else new):
-            if old.get(key) != new.get(key):
-                variable = key if name == "env" else None
-                before, after = _text(old.get(key), variable), _text(new.get(key), variable)
-                yield f"{name}.{key}: {before} -> {after}"
-
-
-def _text(value: object, variable: str | None = None) -> str:
-    if value is None:
-        return "(unset)"
-    text = value if isinstance(value, str) else json.dumps(value)
-    return shown(variable, text) if variable else text
+def _values(spec: EndpointSpec) -> Iterator[tuple[str, object]]:
+    for key, value in spec.model_dump(exclude=_NOT_ON_RUNPOD).items():
+        parts = value if isinstance(value, Mapping) else {"": value}
+        for name, part in parts.items():
+            if part not in (None, []):
+                is_whole = isinstance(part, float) and part.is_integer()
+                yield f"{key}.{name}".rstrip("."), int(part) if is_whole else part

@@ -47,11 +47,18 @@ def image_contents(release: str | None, image: str = "") -> ImageContents:
     return ImageContents(release, base_image(release).cuda, image_facts(release), not named)
 
 
-def release_option(text: str) -> str:
-    """The value of --vllm, which takes what the Dockerfile's VLLM_VERSION takes."""
+def checked_release(text: str) -> str:
+    """It takes what the Dockerfile's VLLM_VERSION takes."""
     if not re.fullmatch(r"v?\d+\.\d+(\.[\w.]+)?", text, re.ASCII):
-        raise argparse.ArgumentTypeError("must look like 0.36 or v0.36.0")
+        raise ValueError("must look like 0.36 or v0.36.0")
     release = release_of(text)
     if numbers_of(release) < numbers_of(DEFAULT_RELEASE):
-        raise argparse.ArgumentTypeError(f"must be {DEFAULT_RELEASE} or later")
+        raise ValueError(f"must be {DEFAULT_RELEASE} or later")
     return release
+
+
+def release_option(text: str) -> str:
+    try:
+        return checked_release(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

@@ -7,15 +7,18 @@ from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.settings import Settings, load_settings
 from vllm_worker.sizing import Weights, with_overrides
-from vllm_worker.sizing.config import Config
+from vllm_worker.sizing.adapters import reserved_for_adapters
+from vllm_worker.sizing.config import Config, with_quant_file
+from vllm_worker.sizing.gpu_needs import gpu_need
 from vllm_worker.sizing.kv_cache import kv_cache
 from vllm_worker.sizing.weights import loaded_bytes
-from vllm_worker.startup.models.inventories import check_it_can_run, survey_models
+from vllm_worker.startup.models.inventories import check_it_can_run, lora_flags, survey_models
 from vllm_worker.startup.models.model_files import open_store
 from vllm_worker.store.inventory import Inventory
 from vllm_worker.store.measure import weight_headers, weight_sizes
 from vllm_worker.store.survey import read_config, with_promises, with_remote_config
 from vllm_worker.store.verdict import inventory_error
+from vllm_worker.store.verify.adapter import CONFIG as ADAPTER_CONFIG
 from vllm_worker.vllm_facts.facts import Facts
 from vllm_worker.vllm_facts.flag_names import FlagName
 from vllm_worker.vllm_facts.images import NEWEST_RELEASE, release_of
@@ -30,6 +33,7 @@ class ModelProfile:
     config: Config
     weights_bytes: int  # once loaded, with any draft model
     files_bytes: int
+    lora_flags: Mapping[str, object]  # what a worker adds to make room for adapters
     faults: list[WorkerError]  # these stop a worker and `deploy`, but `plan` only warns of them
 
 
@@ -58,7 +62,10 @@ def profile_model(variables: Mapping[str, str], facts: Facts) -> ModelProfile:
     files = sum(
         size for inventory in inventories.values() for size in weight_sizes(inventory).values()
     )
-    return ModelProfile(settings, inventories, configs["model"], loaded, files, faults)
+    adapters = [each for each in inventories.values() if each.needs.role == "adapter"]
+    adapter_configs = [read_config(each, ADAPTER_CONFIG) for each in adapters]
+    lora = lora_flags(settings, facts, adapter_configs, configs["model"])
+    return ModelProfile(settings, inventories, configs["model"], loaded, files, lora, faults)
 
 
 def _with_newer_vllm_hint(error: WorkerError, facts: Facts) -> WorkerError:
@@ -70,11 +77,9 @@ def _with_newer_vllm_hint(error: WorkerError, facts: Facts) -> WorkerError:
 
 
 def _config(inventory: Inventory) -> Config:
-    return dict(
-        inventory.findings.config
-        or read_config(inventory, "config.json")
-        or _mistral_config(inventory)
-    )
+    config = inventory.findings.config or read_config(inventory, "config.json")
+    beside = read_config(inventory, "hf_quant_config.json")
+    return with_quant_file(config or _mistral_config(inventory), beside)
 
 
 def _mistral_config(inventory: Inventory) -> Config:
@@ -94,8 +99,12 @@ def warnings_for(model: ModelProfile) -> Iterator[str]:
     doubt = kv_cache(model.config, flags).doubt
     if doubt:
         yield f"The layout of this model's KV cache is unknown: {doubt}. The contexts are a guess."
-    if flags.get(FlagName.ENABLE_LORA) or "adapter" in model.inventories:
-        yield "The room for adapters is not counted. Leave 1 to 3 GB for it."
+    room = reserved_for_adapters(model.config, {**flags, **model.lora_flags})
+    if room:
+        yield f"{room / 1e9:.1f} GB are counted for adapters. MAX_LORAS and MAX_LORA_RANK set that."
+    need = gpu_need(model.config, flags)
+    if need:
+        yield f"{need} Pools with older GPUs are left out."
     if flags.get(FlagName.SPECULATIVE_CONFIG):
         yield "A draft model's weights are counted, but not its cache."
     yield from model.settings.warnings

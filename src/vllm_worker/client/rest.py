@@ -1,6 +1,10 @@
 """A client for RunPod's REST API, version 2."""
 
+import contextlib
+import json
 import logging
+import time
+from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any, Required, TypedDict, TypeVar
 from urllib.parse import quote
@@ -22,15 +26,24 @@ T = TypeVar("T")
 _URL = "https://api.runpod.io/v2"
 _TIMEOUT_SECONDS = 60
 _LONGEST_WAIT_SECONDS = 120
-_TOO_MANY_REQUESTS = 429
+_TOO_MANY_REQUESTS, _NOT_FOUND, _NO_CONTENT = 429, 404, 204
+_MOST_PAGES = 200
+_LOG_SECONDS = 3
 KEY_HINT = "Set RUNPOD_API_KEY to a key from the console's settings, with access to Serverless."
 
 
 class GpuSettings(TypedDict, total=False):
     pools: list[str] | None
+    excludedTypes: list[str] | None
     count: int | None
     minCudaVersion: str | None
     allowedCudaVersions: list[str] | None
+
+
+class _Scaling(TypedDict, total=False):
+    type: str
+    queueDelay: float | None
+    requestCount: int | None
 
 
 class Endpoint(TypedDict, total=False):
@@ -47,10 +60,11 @@ class Endpoint(TypedDict, total=False):
     disk: int | None
     flashboot: str
     workers: dict[str, int | None] | None
-    scaling: object
+    scaling: _Scaling | None
     timeout: int | None
     env: dict[str, str] | None
     networkVolumes: list[str] | None
+    dataCenterIds: list[str] | None
     requestUrls: dict[str, str | None] | None
 
 
@@ -58,7 +72,21 @@ class _GpuPrice(TypedDict, total=False):
     serverless: float | None
 
 
+class _DataCenter(TypedDict):
+    id: str
+    availability: str
+
+
+class _CudaVersion(TypedDict):
+    version: str
+    available: bool
+
+
 class CatalogueGpu(TypedDict, total=False):
+    id: str
+    availability: str | None
+    dataCenters: list[_DataCenter] | None
+    cudaVersions: list[_CudaVersion] | None
     pool: str | None
     memory: int | None
     manufacturer: str | None
@@ -67,6 +95,19 @@ class CatalogueGpu(TypedDict, total=False):
 
 class _Catalogue(TypedDict, total=False):
     gpus: list[CatalogueGpu] | None
+
+
+class _Volume(TypedDict, total=False):
+    dataCenter: str | None
+
+
+class EndpointWorker(TypedDict):
+    id: str
+    status: str
+
+
+class _Workers(TypedDict):
+    workers: list[EndpointWorker]
 
 
 class _Pagination(TypedDict, total=False):
@@ -104,7 +145,7 @@ _RETRIES = _RetryPolicy(
     total=4,
     other=0,
     redirect=False,
-    allowed_methods={"GET", "PATCH"},
+    allowed_methods={"GET", "PATCH", "DELETE"},
     status_forcelist=range(500, 600),
     backoff_factor=1,
     raise_on_status=False,
@@ -116,6 +157,21 @@ def api_key(variables: Mapping[str, str]) -> str | None:
     if not (key.isascii() and key.isprintable()) or " " in key:
         raise WorkerError(Code.UNAUTHORIZED, "RUNPOD_API_KEY is not one word of ASCII.", KEY_HINT)
     return key or None
+
+
+def rest_client(variables: Mapping[str, str]) -> "RestClient":
+    key = api_key(variables)
+    if not key:
+        raise WorkerError(Code.UNAUTHORIZED, "There is no key.", KEY_HINT)
+    return RestClient(key, variables)
+
+
+def url_of(endpoint: Endpoint) -> str:
+    """The address under which clients call the endpoint."""
+    urls = endpoint.get("requestUrls") or {}
+    if endpoint.get("type") == "LOAD_BALANCER":
+        return (urls.get("base") or f"https://{endpoint['id']}.api.runpod.ai").rstrip("/")
+    return (urls.get("run") or f"https://api.runpod.ai/v2/{endpoint['id']}").removesuffix("/run")
 
 
 class RestClient:
@@ -131,8 +187,65 @@ class RestClient:
         path = "/catalog/gpus?include=AVAILABILITY&product=SERVERLESS"
         return _as(_Catalogue, self._call("GET", path, timeout=1.5)).get("gpus") or []
 
-    def endpoints_named(self, name: str) -> list[Endpoint]:
-        return [_as_endpoint(each) for each in self._endpoints() if each.get("name") == name]
+    def endpoints(self) -> list[Endpoint]:
+        return [_as_endpoint(each) for each in self._endpoints()]
+
+    def find(self, name: str, *, by_id: bool = True) -> Endpoint | None:
+        """The endpoint with this name or, with `by_id`, this id."""
+        keys = ("name", "id") if by_id else ("name",)
+        matches = [_as_endpoint(e) for e in self._endpoints() if name in map(e.get, keys)]
+        if len(matches) > 1:
+            ids = ", ".join(endpoint["id"] for endpoint in matches)
+            message = f"Several endpoints are named {name}: {ids}."
+            raise WorkerError(Code.INVALID_SETTINGS, message, "Rename all but one.")
+        return matches[0] if matches else None
+
+    def require(self, name: str) -> Endpoint:
+        endpoint = self.find(name)
+        if endpoint is None:
+            message = f"This account has no endpoint with the name or id {name}."
+            raise WorkerError(Code.INVALID_SETTINGS, message, "`vllm-worker list` shows them.")
+        return endpoint
+
+    def data_center_of(self, volume: str) -> str | None:
+        """None if the key may not read volumes."""
+        try:
+            reply = self._call("GET", f"/network-volumes/{quote(volume, safe='')}")
+        except WorkerError as error:
+            if error.status != _NOT_FOUND:
+                return None
+            message = f"This account has no network volume with the id {volume}."
+            hint = "Take the id, and not the name, from the console's Storage page."
+            raise WorkerError(Code.INVALID_SETTINGS, message, hint) from None
+        return _as(_Volume, reply).get("dataCenter")
+
+    def workers(self, endpoint_id: str) -> list[EndpointWorker]:
+        return _as(_Workers, self._call("GET", f"{_path_of(endpoint_id)}/workers"))["workers"]
+
+    def log_of(self, endpoint_id: str, worker_id: str, lines: int) -> list[str]:
+        """The last lines that can be had. RunPod's stream never ends, so it is read briefly."""
+        url = f"{self._url}{_path_of(endpoint_id)}/workers/{quote(worker_id, safe='')}/logs"
+        found: deque[str] = deque(maxlen=lines)
+        end = time.monotonic() + _LOG_SECONDS
+        with (
+            contextlib.suppress(requests.RequestException, ValueError, KeyError, TypeError),
+            self._session.get(
+                url, params={"tail": lines}, stream=True, timeout=_LOG_SECONDS
+            ) as log,
+        ):
+            for line in log.iter_lines(chunk_size=1):
+                if line.startswith(b"data:"):
+                    found.append(str(json.loads(line[5:])["line"]))
+                if time.monotonic() > end:
+                    break
+        return list(found)
+
+    def delete(self, endpoint_id: str) -> None:
+        try:
+            self._call("DELETE", _path_of(endpoint_id))
+        except WorkerError as error:
+            if error.status != _NOT_FOUND:  # an earlier try, whose reply was lost, has deleted it
+                raise
 
     def create(self, body: Endpoint) -> Endpoint:
         """If the reply is lost, this looks for the new endpoint and does not ask for another."""
@@ -140,18 +253,18 @@ class RestClient:
             return _as_endpoint(self._call("POST", "/serverless", body))
         except NoAnswer as error:
             for _ in polls(timeout=15, pause=3):
-                for endpoint in self.endpoints_named(body["name"]):
+                endpoint = self.find(body["name"], by_id=False)
+                if endpoint:
                     return endpoint
             hint = "Run this again in a minute. It will create the endpoint only if there is none."
             raise error.copy(hint=hint) from None
 
     def update(self, endpoint_id: str, body: Endpoint) -> Endpoint:
-        path = f"/serverless/{quote(endpoint_id, safe='')}"
-        return _as(Endpoint, self._call("PATCH", path, body))
+        return _as(Endpoint, self._call("PATCH", _path_of(endpoint_id), body))
 
     def _endpoints(self) -> Iterator[dict[str, object]]:
         path = "/serverless"
-        cursors = set()
+        cursors: set[str] = set()
         while True:
             page = _as(_Page, self._call("GET", path))
             yield from page["endpoints"]
@@ -159,7 +272,7 @@ class RestClient:
             if not pagination.get("hasNextPage"):
                 return
             cursor = pagination.get("nextCursor")
-            if not cursor or cursor in cursors:
+            if not cursor or cursor in cursors or len(cursors) >= _MOST_PAGES:
                 raise _no_answer("its pages do not end")
             cursors.add(cursor)
             path = f"/serverless?cursor={quote(cursor, safe='')}"
@@ -176,9 +289,13 @@ class RestClient:
         if reply.status_code >= 300:
             raise _error_in(reply)
         try:
-            return reply.json()
+            return None if reply.status_code == _NO_CONTENT else reply.json()
         except ValueError:
             raise _no_answer(f"its reply (HTTP {reply.status_code}) is no JSON object") from None
+
+
+def _path_of(endpoint_id: str) -> str:
+    return f"/serverless/{quote(endpoint_id, safe='')}"
 
 
 def _as(shape: type[T], reply: object) -> T:
@@ -192,6 +309,7 @@ def _as_endpoint(reply: object) -> Endpoint:
     endpoint = _as(Endpoint, reply)
     if "id" not in endpoint:
         raise _no_answer("its reply has no id for the endpoint")
+    endpoint.setdefault("name", endpoint["id"])
     return endpoint
 
 

@@ -1,21 +1,27 @@
 """`vllm-worker deploy`: creates or updates an endpoint, once its owner has seen the cost."""
 
 import argparse
+import contextlib
 import json
+import shlex
 import sys
 from collections.abc import Iterator, Mapping
 
 from vllm_worker.client import endpoint_body
 from vllm_worker.client.deployment import Deployment, prepare_deployment
-from vllm_worker.client.endpoint_spec import EndpointSpec, invalid_option
+from vllm_worker.client.endpoint_spec import EndpointSpec
+from vllm_worker.client.gpu_selection import Site
+from vllm_worker.client.image_contents import image_contents
 from vllm_worker.client.pools import Prices, find_prices
-from vllm_worker.client.rest import KEY_HINT, Endpoint, RestClient, api_key
-from vllm_worker.client.variables import shown, without_secrets
+from vllm_worker.client.rest import KEY_HINT, Endpoint, RestClient, api_key, url_of
+from vllm_worker.client.variables import without_secrets, workers_variables
 from vllm_worker.codes import Code
-from vllm_worker.commands.deploy_options import parse_options
+from vllm_worker.commands.confirmation import is_confirmed
+from vllm_worker.commands.deploy_options import PENDING, given_spec, parse_options, request_for
 from vllm_worker.errors import WorkerError
 from vllm_worker.system import environment
 
+_FORMAT_VERSION = 1
 _HOURS_A_MONTH = 730
 _SNIPPET = """
 import os
@@ -35,63 +41,90 @@ print(reply.choices[0].message.content)""",
 
 def main(argv: list[str]) -> int:
     options = parse_options(argv)
-    environ = environment.read()
-    key = api_key(environ)
+    report: dict[str, object] = {"format_version": _FORMAT_VERSION, "id": None, "name": None}
+    report |= {"outcome": "failed", "changes": [], "notes": [], "error": None}
+    try:
+        # With --json, what a person reads before agreeing goes to stderr.
+        with contextlib.redirect_stdout(sys.stderr if options.json else sys.stdout):
+            return _deploy(options, environment.read(), report)
+    except WorkerError as error:
+        report["error"] = error.to_owners_dict()
+        raise
+    finally:
+        if options.json:
+            print(json.dumps(report, indent=2))
+
+
+def _deploy(
+    options: argparse.Namespace, environ: Mapping[str, str], report: dict[str, object]
+) -> int:
+    given, key = given_spec(options), api_key(environ)
     rest = RestClient(key, environ) if key else None
-    endpoint = _find_endpoint(rest, options.name) if rest else Endpoint()
-    prices = find_prices(environ)
-    deployment = prepare_deployment(options, environ, endpoint, prices)
-    spec = deployment.spec
-    body = endpoint_body.to_update(spec, endpoint) if endpoint else endpoint_body.to_create(spec)
-    if not body:
-        print(f"{spec.name} is as asked already.")
+    endpoint = rest.find(given.name, by_id=False) if rest else None
+    report |= {"name": given.name, "id": endpoint["id"] if endpoint else None}
+    current = endpoint_body.spec_of(endpoint) if endpoint else None
+    request = request_for(options, given, current)
+    site = _site_of(request.spec, rest, environ)
+    deployment = prepare_deployment(request, current, environ, site)
+    spec, notes = deployment.spec, [*deployment.notes, *_unsent(deployment.spec, environ)]
+    changes = endpoint_body.differences(spec, current)
+    report |= {"changes": changes, "notes": notes}
+    if endpoint and not changes:
+        report["outcome"] = "unchanged"
+        print(f"{spec.name} is as asked already.", *notes, sep="\n")
     else:
-        print(*_preview(body, endpoint), "", *deployment.notes, sep="\n")
-        print(*_cost(spec, body.get("workers") or endpoint.get("workers") or {}, prices), sep="\n")
+        print(*_preview(changes, spec, endpoint), "", *notes, *_cost(spec, site.prices), sep="\n")
         if rest is None:
             raise WorkerError(Code.UNAUTHORIZED, "There is no key, so nothing was sent.", KEY_HINT)
-        if not _is_confirmed(options):
-            print("Nothing was changed. --yes goes ahead without asking.", file=sys.stderr)
-            return 1
-        endpoint = _send(rest, body, endpoint, spec)
+        if options.dry_run or not is_confirmed(options.yes):
+            report["outcome"] = "pending"
+            return PENDING if options.dry_run else 1
+        outcome = "updated" if endpoint else "created"
+        endpoint = _send(rest, spec, endpoint)
+        report |= {"outcome": outcome, "id": endpoint["id"]}
     print(f"\nEndpoint id: {endpoint['id']}", *_next_steps(endpoint, deployment), sep="\n")
     return 0
 
 
-def _find_endpoint(rest: RestClient, name: str) -> Endpoint:
-    """The endpoint of that name, or an empty one if there is none."""
-    matches = rest.endpoints_named(name)
-    if len(matches) > 1:
-        ids = ", ".join(endpoint["id"] for endpoint in matches)
-        raise invalid_option(f"Several endpoints are named {name}: {ids}.", "Rename all but one.")
-    return matches[0] if matches else Endpoint()
+def _site_of(spec: EndpointSpec, rest: RestClient | None, environ: Mapping[str, str]) -> Site:
+    of_volumes = [rest.data_center_of(volume) for volume in spec.volume] if rest else []
+    return Site(find_prices(environ), [*filter(None, of_volumes)] or spec.data_centers)
 
 
-def _send(rest: RestClient, body: Endpoint, existing: Endpoint, spec: EndpointSpec) -> Endpoint:
+def _unsent(spec: EndpointSpec, environ: Mapping[str, str]) -> Iterator[str]:
+    in_shell = workers_variables(environ, image_contents(spec.vllm, spec.image or "").facts)
+    sent = spec.env | {"MODEL_NAME": spec.model}
+    names = [name for name, value in in_shell.items() if sent.get(name) != value]
+    if names:
+        yield f"Not sent from this shell: {', '.join(names)}. Name a variable to send it."
+
+
+def _send(rest: RestClient, spec: EndpointSpec, existing: Endpoint | None) -> Endpoint:
     try:
-        if existing:
-            return existing | rest.update(existing["id"], body)
-        return rest.create(body)
+        if existing is None:
+            return rest.create(endpoint_body.to_create(spec))
+        change = endpoint_body.to_update(spec, endpoint_body.spec_of(existing))
+        return existing | rest.update(existing["id"], change)
     except WorkerError as error:
         raise error.copy(message=without_secrets(error.message, spec.env)) from None
 
 
-def _preview(body: Endpoint, existing: Endpoint) -> Iterator[str]:
-    if existing:
-        yield f"PATCH /v2/serverless/{existing['id']} changes {existing['name']}:"
-        yield from (f"  {line}" for line in endpoint_body.differences(body, existing))
-        return
-    yield "POST /v2/serverless"
-    env = {name: shown(name, value) for name, value in (body["env"] or {}).items()}
-    yield json.dumps({**body, "env": env}, indent=2, ensure_ascii=False)
+def _preview(
+    changes: list[dict[str, str | None]], spec: EndpointSpec, existing: Endpoint | None
+) -> Iterator[str]:
+    yield f"This changes {spec.name} ({existing['id']}):" if existing else "This creates:"
+    for change in changes:
+        old, new = ("(unset)" if change[side] is None else change[side] for side in ("old", "new"))
+        yield f"  {change['key']}: {f'{old} -> ' if existing else ''}{new}"
 
 
-def _cost(spec: EndpointSpec, workers: Mapping[str, int | None], prices: Prices) -> Iterator[str]:
-    each = sorted(spec.gpu_count * p.usd_per_hour for p in prices.pools if p.name in spec.pools)
-    if len(each) < len(spec.pools):
+def _cost(spec: EndpointSpec, prices: Prices) -> Iterator[str]:
+    count = spec.gpu.count or 1
+    each = sorted(count * pool.usd_per_hour for pool in prices.pools if pool.name in spec.gpu.pools)
+    if not each or len(each) < len(spec.gpu.pools):
         yield f"The cost is not known: a pool is not in {prices.source}."
         return
-    least, most = workers.get("min") or 0, workers.get("max") or 0
+    least, most = spec.workers.min or 0, spec.workers.max or 0
     span = " to ".join(dict.fromkeys(f"${price:.2f}" for price in (each[0], each[-1])))
     yield f"A worker costs {span} an hour while it starts, runs or waits for its idle timeout."
     yield f"With all {most} running: up to ${most * each[-1]:,.2f} an hour."
@@ -103,23 +136,8 @@ def _cost(spec: EndpointSpec, workers: Mapping[str, int | None], prices: Prices)
     yield f"Disks and volumes are billed on top. Prices are from {prices.source}."
 
 
-def _is_confirmed(options: argparse.Namespace) -> bool:
-    if options.yes or not sys.stdin.isatty():
-        return bool(options.yes)
-    try:
-        return input("Go ahead? [y/N] ").strip().lower() in ("y", "yes")
-    except EOFError:
-        return False
-
-
 def _next_steps(endpoint: Endpoint, deployment: Deployment) -> Iterator[str]:
-    urls = endpoint.get("requestUrls") or {}
-    if deployment.spec.balances_load:
-        target = (urls.get("base") or f"https://{endpoint['id']}.api.runpod.ai").rstrip("/")
-        base = f"{target}/v1"
-    else:
-        target = endpoint["id"]
-        run = urls.get("run") or f"https://api.runpod.ai/v2/{target}/run"
-        base = f"{run.removesuffix('/run')}/openai/v1"
-    yield f"Check it with: vllm-worker check {target}\nOr call it from Python:"
+    base = url_of(endpoint) + ("/v1" if deployment.spec.load_balancer else "/openai/v1")
+    yield f"Check it with: vllm-worker check {shlex.quote(deployment.spec.name)}"
+    yield "Or call it from Python:"
     yield _SNIPPET.format(url=json.dumps(base)) + _SAMPLE_CALLS[deployment.use]

@@ -15,6 +15,8 @@ from vllm_worker.commands.doctor_prompts import prompt_notes
 from vllm_worker.engine.device import find_device
 from vllm_worker.errors import WorkerError
 from vllm_worker.privacy.secrets import mask_secrets
+from vllm_worker.serving.handler_file import find_handler_file
+from vllm_worker.serving.handler_trial import check_handler_file
 from vllm_worker.settings import load_settings
 from vllm_worker.startup.models.inventories import Surveyed, check_it_can_run, survey_models
 from vllm_worker.startup.models.model_files import open_store
@@ -76,6 +78,9 @@ def _examine(environ: dict[str, str]) -> Report:
         }
         device = find_device(settings.variables)
         check_it_can_run(settings, facts, inventories, device.gpus)
+        handler_file = find_handler_file(None, environ)
+        if handler_file:
+            check_handler_file(handler_file)
         report["prompts"] = prompt_notes(settings, inventories)
         report["parsers"] = parsers_report(settings, facts, device, inventories)
     except WorkerError as error:

@@ -8,7 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 
 from vllm_worker.client import first_start
-from vllm_worker.client.gpu_choices import GpuChoice, choices_for, job_tokens, nothing_fits
+from vllm_worker.client.gpu_choices import (
+    GpuChoice,
+    choices_for,
+    job_tokens,
+    nothing_fits,
+    preferred,
+)
 from vllm_worker.client.image_contents import image_contents, release_option
 from vllm_worker.client.model_profile import profile_model, warnings_for
 from vllm_worker.client.pools import find_prices
@@ -36,6 +42,7 @@ class Plan:
     kv_layout_known: bool
     job_tokens: int
     choices: list[GpuChoice]
+    preferred: GpuChoice | None  # what `deploy` would choose
     prices: str
     disk_gb: int
     min_cuda_version: str
@@ -70,6 +77,9 @@ def main(argv: list[str]) -> int:
     cache = kv_cache(model.config, model.settings.flags)
     to_set = first_start.timeout_variables(model.files_bytes)
     to_set |= workers_variables(variables, image.facts)
+    choices = choices_for(model, prices, image.facts)
+    in_stock = {pool.name for pool in prices.pools if pool.has_stock(image.cuda)}
+    free = [choice for choice in choices if choice.pool in in_stock]
     plan = Plan(
         format_version=_FORMAT_VERSION,
         model=model.settings.model,
@@ -77,7 +87,8 @@ def main(argv: list[str]) -> int:
         kv_bytes_per_token=cache.all_bytes_a_token,
         kv_layout_known=cache.doubt is None,
         job_tokens=job_tokens(model),
-        choices=choices_for(model, prices, image.facts),
+        choices=choices,
+        preferred=preferred(free or choices) if choices else None,
         prices=prices.source,
         disk_gb=first_start.disk_gb(model.files_bytes),
         min_cuda_version=image.cuda,
@@ -100,7 +111,8 @@ def _lines(plan: Plan) -> Iterator[str]:
         for choice in plan.choices:
             gpus = f"{choice.count} x {choice.gpu_gb} GB"
             row = f"{choice.pool:<15}{gpus:<12}{choice.max_context:>9,}"
-            yield f"{row}  {choice.jobs or 'any':>{len(jobs)}}  {choice.usd_per_hour:>6.2f}"
+            row += f"  {choice.jobs or 'any':>{len(jobs)}}  {choice.usd_per_hour:>6.2f}"
+            yield row + "  <- deploy's choice" * (choice == plan.preferred)
         yield f"\nPrices are for one running worker, from {plan.prices}.\n{_ACCURACY}"
     yield f"\nCUDA version: {plan.min_cuda_version} or later"
     yield f"Container disk: {plan.disk_gb} GB\nVariables:"

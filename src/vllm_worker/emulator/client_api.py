@@ -25,6 +25,8 @@ class ClientApi:
             web.post(prefix + "/runsync", self._runsync),
             web.get(prefix + "/status/{job}", self._status),
             web.post(prefix + "/status/{job}", self._status),
+            web.get(prefix + "/status-sync/{job}", self._status_sync),
+            web.post(prefix + "/status-sync/{job}", self._status_sync),
             web.get(prefix + "/stream/{job}", self._stream, allow_head=False),
             web.post(prefix + "/stream/{job}", self._stream),
             web.post(prefix + "/cancel/{job}", self._cancel),
@@ -44,6 +46,12 @@ class ClientApi:
 
     async def _status(self, request: web.Request) -> web.Response:
         return web.json_response(self._find(request).describe())
+
+    async def _status_sync(self, request: web.Request) -> web.Response:
+        wait = bodies.seconds_from_ms(request.query.get("wait", RUNSYNC_WAIT_MS), "wait")
+        job = self._find(request)
+        await job.changes.wait_until(lambda: job.is_final, wait)
+        return web.json_response(job.describe())
 
     async def _stream(self, request: web.Request) -> web.Response:
         job = self._find(request)

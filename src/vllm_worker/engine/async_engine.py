@@ -201,6 +201,10 @@ class Engine:
         return int(self._llm.model_config.max_model_len)
 
     @property
+    def vocabulary_size(self) -> int:
+        return int(self._llm.model_config.get_vocab_size())
+
+    @property
     def routes(self) -> dict[str, frozenset[str]]:
         return methods_by_path(self._api)
 

@@ -60,7 +60,9 @@ _KNOWN = (
     (
         r"out of memory|OutOfMemoryError|MemoryError|No available memory|Cannot allocate memory"
         r"|less than requested|can't allocate memory|Cannot auto-fit|_ALLOC_FAILED"
-        r"|larger than the available KV cache|exceeds available Mamba cache",
+        r"|larger than the available KV cache|exceeds available Mamba cache"
+        # On a MIG slice, torch fails to ask NVML who holds the memory that has just run out.
+        r"|NVML_SUCCESS == r INTERNAL ASSERT FAILED.{0,200}CUDACachingAllocator",
         Code.OUT_OF_MEMORY,
         "Use a larger GPU, more GPUs or a quantised model, or lower MAX_NUM_SEQS. If another "
         "process holds the memory, lower GPU_MEMORY_UTILIZATION.",

@@ -9,11 +9,12 @@ import functools
 import logging
 import numbers
 import sys
-from collections.abc import Callable, Mapping
-from types import FrameType
+from collections.abc import Callable, Iterator, Mapping
+from types import FrameType, ModuleType
 
 from vllm_worker.engine import child_faults
 from vllm_worker.engine.call import current_call
+from vllm_worker.engine.patches.import_hooks import around_import
 from vllm_worker.engine.patches.replacing import replace
 from vllm_worker.privacy.secrets import mask_secrets
 from vllm_worker.privacy.tracebacks import (
@@ -43,6 +44,24 @@ def install() -> None:
 
     logging.setLogRecordFactory(factory)
     withhold_in_warnings(_works_on_a_job)
+
+
+@functools.cache
+def keep_the_root_logger() -> None:
+    """Importing vLLM's SageMaker routes would turn off the owner's log lines below ERROR."""
+
+    @contextlib.contextmanager
+    def restoring(_: ModuleType) -> Iterator[None]:
+        root = logging.getLogger()
+        touched: list[logging.Logger | logging.Handler] = [root, *root.handlers]
+        levels = [(each, each.level) for each in touched]
+        try:
+            yield
+        finally:
+            for each, level in levels:
+                each.setLevel(level)
+
+    around_import("model_hosting_container_standards.logging_config", restoring)
 
 
 def _report_and_clean(record: logging.LogRecord) -> None:

@@ -5,6 +5,7 @@ import logging
 
 from vllm_worker.engine.child_faults import Cause
 from vllm_worker.engine.faults import explain_start_failure
+from vllm_worker.engine.log_records import keep_the_root_logger
 from vllm_worker.engine.patches import missing_names, quick_start, sampler_kernels, tokenizer_label
 from vllm_worker.engine.patches.transformers_index import use_index
 from vllm_worker.engine.prepare import BAKED
@@ -30,6 +31,7 @@ def import_vllm(version: str) -> None:
 
 def _import(version: str) -> None:
     use_index(BAKED)
+    keep_the_root_logger()
     tokenizer_label.install()
     quick_start.install()
     sampler_kernels.install()

@@ -1,6 +1,7 @@
 """Reads a batch: several job inputs in one job, each of which succeeds or fails on its own."""
 
 from dataclasses import dataclass
+from typing import cast
 
 from vllm_worker.jobs import size_limits
 from vllm_worker.jobs.nested_fields import SHAPE_FIELDS, as_fields, flatten_job
@@ -28,12 +29,27 @@ class Batch:
         The item's own fields win, even if they are nested or have another name for the same
         setting.
         """
-        item = self.items[index]
-        own = as_job(item if isinstance(item, dict) else {"prompt": item})
+        own = input_in(self.items[index])
         taken = _settings_in(own)
         return {
             name: value for name, value in self.shared.items() if _setting(name) not in taken
         } | own
+
+    def result_of(self, index: int, **outcome: object) -> Json:
+        item = self.items[index]
+        has_id = isinstance(item, dict) and "custom_id" in item
+        echoed = {"custom_id": cast(Json, item)["custom_id"]} if has_id else {}
+        return {"index": index, **echoed, **outcome}
+
+
+def input_in(item: object) -> Json:
+    """The job input in an item, which is a prompt, an input, or a row of OpenAI's batch format."""
+    if not isinstance(item, dict):
+        return {"prompt": item}
+    row = as_job({name: value for name, value in item.items() if name != "custom_id"})
+    if "url" in row and "body" in row:
+        row["route"] = row.pop("url")
+    return row
 
 
 def _setting(name: str) -> str:

@@ -9,6 +9,7 @@ from vllm_worker.jobs.values import as_object, put
 NATIVE_FIELDS = ("prompt", "messages", "sampling_params", "apply_chat_template")
 ROUTE_FIELDS = ("openai_route", "openai_input", "route", "body", "method")
 SHAPE_FIELDS = ("prompt", "messages", *ROUTE_FIELDS)
+TRACE_FIELDS = ("traceparent", "tracestate")  # they are read before a job is parsed
 # worker-vllm's clients still send these. They have no effect, because chunks are sized
 # automatically and a whole reply has both formats.
 _OLD_FIELDS = ("max_batch_size", "min_batch_size", "batch_size_growth_factor", "use_openai_format")
@@ -67,7 +68,7 @@ def _unwrapped(fields: Json) -> Json:
     extra = as_fields("extra_body", fields.pop("extra_body", None))
     for name, value in _without_nulls(extra).items():
         put(fields, name, value)
-    for name in _OLD_FIELDS:
+    for name in (*_OLD_FIELDS, *TRACE_FIELDS):
         fields.pop(name, None)
     return fields
 

@@ -8,6 +8,7 @@ from vllm_worker.jobs.json_text import read_json
 from vllm_worker.jobs.native import read_native
 from vllm_worker.jobs.nested_fields import (
     ROUTE_FIELDS,
+    TRACE_FIELDS,
     as_fields,
     flatten_body,
     flatten_job,
@@ -29,7 +30,9 @@ def as_job(job_input: object) -> Json:
     job = as_fields("input", job_input)
     if job.keys() == {"input"} and isinstance(job["input"], dict):
         # The input was wrapped twice: once by the caller, and once by the SDK's client.
-        return as_fields("input", job["input"])
+        job = as_fields("input", job["input"])
+    for name in TRACE_FIELDS:
+        job.pop(name, None)
     return job
 
 
@@ -193,9 +196,18 @@ def _request(
         route=target.route,
         body=b"" if body is None else size_limits.encode_body(body, context.limits),
         model=model if isinstance(model, str) else target.model,
+        user=_user_in(fields),
         has_tools=bool(fields.get("tools")),
         prompts=prompts,
         choices_per_prompt=choices_per_prompt,
         messages=messages,
         hide_usage=hide_usage,
     )
+
+
+def _user_in(body: Json) -> str | None:
+    """OpenAI's APIs have two names for the end user, and Anthropic's has a third."""
+    metadata = body.get("metadata")
+    in_metadata = metadata.get("user_id") if isinstance(metadata, dict) else None
+    names = (body.get("user"), body.get("safety_identifier"), in_metadata)
+    return next((str(name) for name in names if name and isinstance(name, str | int)), None)

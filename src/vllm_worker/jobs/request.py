@@ -59,6 +59,7 @@ class Request:
     query: str = ""
     body: bytes = field(default=b"", repr=False)
     model: str | None = field(default=None, repr=False)
+    user: str | None = field(default=None, repr=False)
     native: bool = False
     adds_text: bool = False  # a plain prompt became a chat, but its caller expects "text"
     prompts: int = 1

@@ -13,6 +13,7 @@ from vllm_worker.modes.http_access import for_anyone, refusal_of
 from vllm_worker.modes.http_body import read_body
 from vllm_worker.modes.http_lobby import error_body
 from vllm_worker.serving.running_job import JobEnded, RunningJob
+from vllm_worker.serving.tracing import trace_fields_in
 from vllm_worker.serving.worker import Worker
 from vllm_worker.system import timers
 
@@ -85,6 +86,7 @@ class HttpApp:
                 with RunningJob(f"http-{next(self._numbers)}") as job:
                     if refusal:
                         raise refusal
+                    job.continue_trace(trace_fields_in(headers))
                     self._jobs.add(job)
                     await self._forward(scope, receive, client, job)
         except WorkerError as error:

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from vllm_worker import api, runpod_queue
@@ -33,23 +34,26 @@ def start(
     *,
     on_start: Callable[[], object] | None = None,
     refresh_worker: bool = False,
+    status_routes: bool = True,
 ) -> None:
     """Starts the engine and runs `handler` for each job. It ends the process and never returns.
 
     `on_start` runs beside the engine's start, and ends before the first job. With
-    `refresh_worker`, RunPod replaces the worker after each job.
+    `refresh_worker`, RunPod replaces the worker after each job. With `status_routes`, the worker
+    itself answers /worker/status and /v1/models, and `handler` does not get those jobs.
     """
     if not callable(handler) or not (on_start is None or callable(on_start)):
         raise TypeError("Give the functions themselves: start(handler, on_start=function).")
     if not fork_safety.is_being_spawned():
-        launch(program_of(handler, on_start, refresh_worker=refresh_worker), sys.argv[1:])
+        program = program_of(handler, on_start)
+        launch(
+            replace(program, refresh_worker=refresh_worker, status_routes=status_routes),
+            sys.argv[1:],
+        )
 
 
-def program_of(
-    handler: Handler, on_start: Callable[[], object] | None, *, refresh_worker: bool = False
-) -> Program:
-    own_handler = None if handler is api.handler else handler
-    return Program(handler=own_handler, on_start=on_start, refresh_worker=refresh_worker)
+def program_of(handler: Handler, on_start: Callable[[], object] | None) -> Program:
+    return Program(handler=None if handler is api.handler else handler, on_start=on_start)
 
 
 def parser_for(prog: str | None = None) -> argparse.ArgumentParser:

@@ -10,6 +10,7 @@ from typing import NoReturn
 import uvloop
 
 from vllm_worker.runpod_queue import keep_outputs_out_of_the_log
+from vllm_worker.serving import tracing
 from vllm_worker.system import fork_safety
 from vllm_worker.system.logs import configure_logging
 from vllm_worker.system.processes import exit_now, tie_forks_to_parent
@@ -38,6 +39,7 @@ def run_and_exit(mode: Coroutine[object, None, int]) -> NoReturn:
     except Exception:
         logger.exception("the worker failed unexpectedly")
     finally:
+        tracing.finish()
         exit_now(status)
 
 

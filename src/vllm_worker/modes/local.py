@@ -98,7 +98,7 @@ async def _run(program: Program, job: dict[str, object]) -> dict[str, object]:
     await starter.ready()
     # vLLM's throughput figures and the job's log line would land in the middle of the text.
     logging.getLogger("vllm.v1.metrics.loggers").setLevel(logging.WARNING)
-    runner = JobRunner(starter.ready, program.handler, logs_jobs=False)
+    runner = JobRunner(starter.ready, program, logs_jobs=False)
     aggregate = runner.new_aggregate()
     print(file=sys.stderr)
     try:

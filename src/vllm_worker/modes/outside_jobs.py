@@ -62,7 +62,7 @@ def find_starter(program: Program = _STOCK) -> Starter:
 async def run_sdk_job(job: Job, program: Program = _STOCK) -> AsyncGenerator[object, None]:
     """Runs a job that the SDK's loop took. Its result or error is yielded in the SDK's form."""
     try:
-        runner = JobRunner(functools.partial(_ready, find_starter(program)), program.handler)
+        runner = JobRunner(functools.partial(_ready, find_starter(program)), program)
         async with contextlib.aclosing(runner.run_job(job)) as outputs:
             async for output in outputs:
                 yield output.as_returned() if isinstance(output, Result) else output

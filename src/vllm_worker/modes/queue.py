@@ -29,7 +29,7 @@ async def work_queue(program: Program) -> int:
     exit_on_stop_signal(0)
     starter = Starter(program, takes_queue_jobs=True)
     outside_jobs.share(starter)
-    runner = JobRunner(starter.ready, program.handler)
+    runner = JobRunner(starter.ready, program)
     stop = asyncio.Event()
     take_jobs = functools.partial(
         runpod_queue.take_jobs,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from vllm_worker.errors import WorkerError
+from vllm_worker.runpod_queue.progress import posting_progress
 from vllm_worker.runpod_queue.sender import Sender
 
 
@@ -40,7 +41,10 @@ class Delivery:
     async def run(self, start: Callable[[], Outputs], aggregate: Aggregate) -> None:
         """End the job with its result or an error. Cancelling closes the outputs and sends none."""
         try:
-            async with contextlib.aclosing(start()) as outputs:
+            async with (
+                posting_progress(self._sender.progress),
+                contextlib.aclosing(start()) as outputs,
+            ):
                 result = await self._stream(outputs, aggregate)
             body: dict[str, object] = {"output": result.output if result else aggregate.outputs()}
             if result and result.error:

@@ -81,6 +81,9 @@ class Sender:
             return False
         return True
 
+    async def progress(self, body: bytes) -> None:
+        await self._posts.return_value(self._job_id, body)
+
     async def finish(self, body: Mapping[str, object], *, is_stream: bool) -> None:
         await self._send(self._posts.result if is_stream else self._posts.return_value, body)
 

@@ -16,6 +16,7 @@ from vllm_worker.jobs import Output, Presenter, Request, parse_job, size_limits
 from vllm_worker.jobs.batch import Batch, batch_output
 from vllm_worker.jobs.chat_list import ChatList
 from vllm_worker.jobs.request import Json
+from vllm_worker.runpod_queue import report_progress
 from vllm_worker.serving.running_job import CALLS_AT_ONCE, RunningJob
 from vllm_worker.serving.worker import Worker
 
@@ -32,9 +33,18 @@ async def run_input(
     return worker.exchange(job, Presenter(request, worker.context), is_part=is_part)
 
 
-async def run_batch(batch: Batch, worker: Worker, job: RunningJob) -> AsyncGenerator[Output, None]:
-    """Each item succeeds or fails alone."""
-    sequences = size = 0
+async def run_batch(
+    batch: Batch, worker: Worker, job: RunningJob, *, shows_progress: bool
+) -> AsyncGenerator[Output, None]:
+    """Each item succeeds or fails alone. A timeout or a lost engine keeps those that finished."""
+    sequences = size = finished = failed = 0
+
+    def count(result: Json) -> Json:
+        nonlocal finished, failed
+        finished, failed = finished + 1, failed + ("error" in result)
+        if shows_progress:
+            report_progress({"done": finished, "failed": failed, "total": len(batch.items)})
+        return result
 
     def read(index: int) -> Request:
         nonlocal sequences
@@ -52,9 +62,11 @@ async def run_batch(batch: Batch, worker: Worker, job: RunningJob) -> AsyncGener
                 [output] = [output async for output in outputs]
         except WorkerError as error:
             if job.ending or worker.fault:
-                raise
-            return {"index": index, "error": error.to_dict()}
-        result = {"index": index, "output": output}
+                if finished == failed:  # there is nothing to keep
+                    raise
+                job.outcome = error.code
+            return count(batch.result_of(index, error=error.to_dict()))
+        result = count(batch.result_of(index, output=output))
         if not batch.stream:
             size += len(msgspec.json.encode(result))
             _check_size(size)

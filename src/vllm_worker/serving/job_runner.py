@@ -4,7 +4,7 @@ import contextlib
 import json
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from vllm_worker.errors import WorkerError, internal_error
 from vllm_worker.jobs import Aggregate
@@ -13,8 +13,10 @@ from vllm_worker.jobs.refusals import invalid
 from vllm_worker.runpod_queue import Result, Unread, delivery
 from vllm_worker.serving import user_code
 from vllm_worker.serving.job_scope import JobScope, current_scope
-from vllm_worker.serving.program import Handler
+from vllm_worker.serving.program import Handler, Program
 from vllm_worker.serving.running_job import RunningJob
+from vllm_worker.serving.status_routes import status_input
+from vllm_worker.serving.tracing import trace_fields_in
 from vllm_worker.serving.worker import Worker
 from vllm_worker.system.logs import logged_job_id
 
@@ -27,8 +29,12 @@ _DONE = object()
 @dataclass(frozen=True)
 class JobRunner:
     get_worker: Callable[[], Awaitable[Worker]]
-    handler: Handler | None = None  # None stands for the stock handler
+    program: Program = field(default_factory=Program)
     logs_jobs: bool = True
+
+    @property
+    def handler(self) -> Handler | None:
+        return self.program.handler
 
     def new_aggregate(self) -> delivery.Aggregate:
         return Aggregate(merge=self.handler is None)
@@ -41,6 +47,8 @@ class JobRunner:
             worker = await self._worker()
             running.time_out_after(worker.settings.request_timeout)
             job = _with_input_read(job, worker)
+            running.continue_trace(trace_fields_in(*_places_for_a_trace(job["input"])))
+            worker.has_own_handler = self.handler is not None
             scope = JobScope(worker, running)
             current_scope.set(scope)
             output = None
@@ -72,7 +80,16 @@ class JobRunner:
     def _outputs(self, job: Job, scope: JobScope) -> AsyncGenerator[object, None]:
         if self.handler is None:
             return scope.answer(job["input"])
+        status = status_input(job["input"]) if self.program.status_routes else None
+        if status:
+            return scope.answer(status)
         return _run_users_handler(self.handler, job, scope.job)
+
+
+def _places_for_a_trace(job_input: object) -> list[object]:
+    if not isinstance(job_input, dict):
+        return []
+    return [job_input, job_input.get("openai_input"), job_input.get("body")]
 
 
 def _with_input_read(job: Job, worker: Worker) -> Job:

@@ -25,7 +25,8 @@ class JobScope:
         context = self.worker.context
         batch = read_batch(job_input, context, stream=stream)
         if batch:
-            outputs = run_batch(batch, self.worker, self.job)
+            # A handler that calls `generate` or `stream` reports its progress itself.
+            outputs = run_batch(batch, self.worker, self.job, shows_progress=stream is None)
         else:
             read = functools.partial(parse_job, job_input, context, stream=stream)
             outputs = await run_input(read, self.worker, self.job)

@@ -13,4 +13,5 @@ class Program:
     handler: Handler | None = None  # None stands for the stock handler
     on_start: Callable[[], object] | None = None
     refresh_worker: bool = False
+    status_routes: bool = True
     fault: WorkerError | None = None  # why the owner's file cannot be used

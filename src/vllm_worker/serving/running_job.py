@@ -1,6 +1,7 @@
 """One job, from its arrival to its log line. When it ends, its requests to the engine are aborted.
 
-Of the caller's text, the log gets only the job's id and the names of ignored fields.
+Of the caller's text, the log gets only the job's id, its `user`, and the names of its model and of
+ignored fields.
 """
 
 import asyncio
@@ -8,16 +9,21 @@ import contextlib
 import json
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from types import TracebackType
-from typing import Self, TypeVar
+from typing import TYPE_CHECKING, Self, TypeVar
 
 from vllm_worker.codes import Code
-from vllm_worker.engine.call import Call
+from vllm_worker.engine.call import Call, Headers
 from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.jobs import Output, Presenter, Request
 from vllm_worker.limits import JobLimits, Room
+from vllm_worker.serving import tracing
+from vllm_worker.serving.usage import Usage
 from vllm_worker.system import timers
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -43,7 +49,9 @@ class RunningJob:
         self._first_token_at: float | None = None
         self._first_output_at: float | None = None
         self._calls: dict[Call, Presenter] = {}
-        self._usage: tuple[int, int] | None = None
+        self.usage = Usage()
+        self._span: Span | None = None
+        self._trace: Mapping[str, str] = {}
         self._timer: timers.Timer | None = None
         self._warned: set[str] = set()
         self._guards: set[asyncio.Timeout] = set()
@@ -54,6 +62,20 @@ class RunningJob:
     def time_out_after(self, seconds: float | None) -> None:
         if seconds:
             self._timer = timers.Timer(seconds, lambda: self._expire(seconds))
+
+    def continue_trace(self, parent: Mapping[str, str]) -> None:
+        """`parent` has the caller's trace headers, if any."""
+        self._trace = parent
+        if tracing.spans:
+            seconds = time.monotonic() - self._started
+            self._span, self._trace = tracing.spans.begin_job(seconds, parent)
+
+    def with_trace(self, headers: Headers) -> Headers:
+        """Headers that put vLLM's own spans below this job's."""
+        if not self._trace:
+            return headers
+        ours = {name.encode(): value.encode() for name, value in self._trace.items()}
+        return [*((name, value) for name, value in headers if name not in ours), *ours.items()]
 
     async def guarded(self, step: Awaitable[T]) -> T:
         """Awaits something other than the engine, and stops waiting if the job is ended."""
@@ -139,12 +161,12 @@ class RunningJob:
         self.end(WorkerError(Code.REQUEST_TIMEOUT, message, hint, Blame.REQUEST))
 
     def _count(self, call: Call, presenter: Presenter) -> None:
-        at, usage = call.first_token_at, presenter.usage
+        at, request = call.first_token_at, presenter.request
         if at:
             self._first_token_at = min(at, self._first_token_at or at)
-        if usage:
-            so_far = self._usage or (0, 0)
-            self._usage = (so_far[0] + usage[0], so_far[1] + usage[1])
+        # A name that vLLM has not taken is only the caller's text.
+        model = request.model if call.reached_engine or presenter.usage else None
+        self.usage.add(model, request.user, presenter.usage)
 
     def _ms_until(self, moment: float | None) -> float | None:
         return round((moment - self._started) * 1000, 1) if moment else None
@@ -164,15 +186,17 @@ class RunningJob:
             self.outcome = error.code
         ending = Code.INTERNAL_ERROR if isinstance(error, Exception) else "cancelled"
         self.outcome = self.outcome or (ending if error else "completed")
-        input_tokens, output_tokens = self._usage or (None, None)
         line = {
             "id": self._id,
             "route": self.route,
-            "input_tokens": input_tokens,
-            "output_tokens": output_tokens,
+            **self.usage.summary(),
             "first_token_ms": self._ms_until(self._first_token_at or self._first_output_at),
             "total_ms": self._ms_until(time.monotonic()),
             "outcome": self.outcome,
         }
         if self._logged:
             logger.info("job %s", json.dumps(line))
+        if tracing.spans and self._span is None:
+            self.continue_trace({})
+        if tracing.spans and self._span:
+            tracing.spans.end_job(self._span, line)

@@ -43,6 +43,7 @@ class Worker:
         self.loop = asyncio.get_running_loop()
         self.settings = settings
         self.context = context
+        self.has_own_handler = False
         self.fault: WorkerError | None = None
         self.lost = asyncio.Event()
         self._engine = engine
@@ -56,6 +57,7 @@ class Worker:
     def status(self) -> dict[str, object]:
         return {
             **self._description,
+            "has_own_handler": self.has_own_handler,
             "load": {**self._engine.load(), "max_concurrency": self.settings.max_concurrency},
             "pid": os.getpid(),
             "engine_pids": self._engine.processes.pids(),
@@ -91,7 +93,7 @@ class Worker:
         except BaseException:
             job.release(request)
             raise
-        call = Call(self._engine.app, request, presenter, headers, job)
+        call = Call(self._engine.app, request, presenter, job.with_trace(headers), job)
         # The request's room is freed when the engine is done, not when its outputs have been read.
         # A handler may make another request before it reads on, and that would wait for ever.
         call.task.add_done_callback(lambda _: job.release(request))

@@ -180,10 +180,18 @@ def _warn_of_unread(draft: Draft, given: Mapping[str, str]) -> None:
     listener = {name.upper() for name in draft.facts.flags if names.is_listener_flag(name)}
     for name in sorted((listener - _OWN_NAMES) & given.keys()):
         draft.warnings.append(f"{name} is ignored: it sets up the listener of `vllm serve`.")
-    known = {*legacy.IGNORED, *draft.facts.variables, *listener}
-    for name, meant in names.near_misses(sorted(given), settable_variables(draft.facts), known):
-        if meant not in given:
-            draft.warnings.append(f"{name} is not a setting. Did you mean {meant}?")
+    draft.warnings += misspelt_variables(given, draft.facts)
+
+
+def misspelt_variables(given: Mapping[str, str], facts: Facts) -> list[str]:
+    listener = {name.upper() for name in facts.flags if names.is_listener_flag(name)}
+    known = {*legacy.IGNORED, *facts.variables, *listener}
+    misses = names.near_misses(sorted(given), settable_variables(facts), known)
+    return [
+        f"{name} is not a setting. Did you mean {meant}?"
+        for name, meant in misses
+        if meant not in given
+    ]
 
 
 def _settle_model(draft: Draft, on_platform: bool) -> None:

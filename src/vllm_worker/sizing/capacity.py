@@ -6,6 +6,7 @@ The overheads are fitted to the measurements of llm-d's capacity planner; see do
 import bisect
 from dataclasses import dataclass
 
+from vllm_worker.sizing.adapters import reserved_for_adapters
 from vllm_worker.sizing.config import Config, Flags, count, text_model
 from vllm_worker.sizing.kv_cache import KvCache, kv_cache
 from vllm_worker.sizing.layer_kinds import with_defaults
@@ -48,6 +49,7 @@ def capacity(
     stages = flags.get(FlagName.PIPELINE_PARALLEL_SIZE, 1)
     usual_tokens = 16384 if gpu_bytes >= 160 * GIB else 8192 if gpu_bytes >= 70 * GIB else 2048
     batch_tokens = flags.get(FlagName.MAX_NUM_BATCHED_TOKENS, usual_tokens)
+    weight_bytes += reserved_for_adapters(config, flags)
     weights = weight_bytes / tensor_parallel / stages - flags.get(FlagName.CPU_OFFLOAD_GB, 0) * GIB
     taken = max(0, weights) + activation_bytes(config, flags, batch_tokens)
     taken += _WITH_NCCL_BYTES if tensor_parallel > 1 else _OUTSIDE_TORCH_BYTES

@@ -24,6 +24,14 @@ def quantization(config: Config) -> Config:
     return section(config, *names) or section(text_model(config), *names)
 
 
+def with_quant_file(config: Config, quant_file: Config) -> Config:
+    """NVIDIA's ModelOpt may describe its quantisation only in hf_quant_config.json."""
+    declared = section(quant_file, "quantization")
+    if quantization(config) or not declared:
+        return config
+    return {**config, "quantization_config": {"quant_method": "modelopt", **declared}}
+
+
 def stored_dtype(config: Config) -> str | None:
     parts = (config, text_model(config))
     names = (part.get(key) for part in parts for key in ("dtype", "torch_dtype"))

@@ -69,7 +69,7 @@ def kv_cache(config: Config, flags: Flags, tensor_parallel: int = 1) -> KvCache:
 
 
 def _bytes_a_layer(text: Config, config: Config, flags: Flags, gpus: int, kind: str) -> int:
-    number = _bytes_a_value(config, flags)
+    number = bytes_a_value(config, flags)
     rank = count(text, "kv_lora_rank")
     if rank:  # latent attention, which every GPU keeps whole
         index = count(text, "index_head_dim")
@@ -87,7 +87,7 @@ def _bytes_a_layer(text: Config, config: Config, flags: Flags, gpus: int, kind: 
     return int(max(1, kv_heads // gpus) * (size + (count(text, "v_head_dim") or size)) * number)
 
 
-def _bytes_a_value(config: Config, flags: Flags) -> float:
+def bytes_a_value(config: Config, flags: Flags) -> float:
     chosen, stored = flags.get(FlagName.KV_CACHE_DTYPE, "auto"), quantization(config)
     if chosen == "auto":
         scheme = section(stored, "kv_cache_scheme").get("num_bits") == 8

@@ -40,6 +40,7 @@ def assemble_worker(
         "vllm_version": facts.vllm_version,
         "model": served,
         "context_length": engine.context_length,
+        "vocabulary_size": engine.vocabulary_size,
         "routes": sorted(engine.routes.keys() & INFERENCE_ROUTES),
         "has_chat_template": files.models.has_chat_template,
         "files": _for_callers(files.models.report, (served, *aliases)),

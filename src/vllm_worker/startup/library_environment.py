@@ -4,6 +4,7 @@ from vllm_worker.engine.device import Device
 from vllm_worker.engine.patches.spare_places import SHARES_ENGINE
 from vllm_worker.engine.variables import PICTURE_LIMIT, engine_variables
 from vllm_worker.privacy.tracebacks import LOGS_REQUESTS
+from vllm_worker.serving.tracing import collector_in
 from vllm_worker.settings import Settings
 from vllm_worker.startup.compile_cache.cache import StartupCache
 from vllm_worker.store import Places, writable_environment
@@ -24,6 +25,9 @@ def prepare_for_store(settings: Settings, places: Places) -> None:
 def prepare_for_engine(settings: Settings, device: Device, cache: StartupCache) -> None:
     defaults = engine_variables(settings.flags, on_cpu=device.is_cpu) | PICTURE_LIMIT
     defaults |= quiet_the_libraries()
+    collector = collector_in(settings.variables)
+    if collector:  # vLLM reads only this variable for the protocol
+        defaults["OTEL_EXPORTER_OTLP_TRACES_PROTOCOL"] = collector[1]
     logs_requests = settings.flags.get(FlagName.ENABLE_LOG_REQUESTS)
     if not logs_requests:
         defaults["LLGUIDANCE_LOG_LEVEL"] = "0"  # it prints parts of a grammar, past any logger

@@ -10,6 +10,7 @@ from vllm_worker.engine.cuda_state import is_cuda_open
 from vllm_worker.engine.device import installed_version
 from vllm_worker.engine.versions import check_version
 from vllm_worker.errors import Blame, WorkerError
+from vllm_worker.serving import tracing
 from vllm_worker.serving.program import Program
 from vllm_worker.serving.worker import Worker
 from vllm_worker.settings import Settings, flags_despite_faults, load_settings, log_settings
@@ -21,7 +22,9 @@ from vllm_worker.startup.on_start import OnStart
 from vllm_worker.startup.phases import Phases
 from vllm_worker.startup.recovery import HOST_PAUSES, Recovery
 from vllm_worker.system import environment, fork_safety
+from vllm_worker.system.processes import process_age
 from vllm_worker.vllm_facts.facts import load_facts
+from vllm_worker.vllm_facts.flag_names import FlagName
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +48,7 @@ class Starter:
         self._settings: Settings | None = None
         self._phases, self._recovery = Phases(), Recovery()
         self._worker: Worker | None = None
+        self._last_outcome: str | None = None
         self._whole_start: asyncio.Task[Worker] | None = None
         self._engine_start: asyncio.Task[Worker] | None = None
         if is_cuda_open():
@@ -106,10 +110,19 @@ class Starter:
         except WorkerError as error:
             if error.blame is Blame.HOST or not self.is_head:
                 self.must_exit.set()
+            self._send_span(error.code)
             raise
+        self._send_span("completed")
         logger.info("ready in %.2f s: %s", self._phases.total, self._phases)
         self.is_ready.set()
         return self._worker
+
+    def _send_span(self, outcome: str) -> None:
+        tracing.start(self._environ)
+        if tracing.spans and outcome != self._last_outcome:  # a fault is met again for each job
+            model = self._settings.flags[FlagName.SERVED_MODEL_NAME][0] if self._settings else None
+            tracing.spans.add_start(process_age(), self._phases.seconds, model, outcome)
+        self._last_outcome = outcome
 
     async def _keep_trying(self, settings: Settings, retries_host_faults: bool) -> Worker:
         """Makes attempts until one succeeds, or `Recovery` gives up and raises."""

@@ -12,6 +12,7 @@ from vllm_worker.errors import Blame, WorkerError
 from vllm_worker.settings import Settings
 from vllm_worker.settings.paths import on_this_mount
 from vllm_worker.sizing import Weights, check_bounds, check_fit, with_overrides
+from vllm_worker.sizing.adapters import usual_room
 from vllm_worker.sizing.config import quantization
 from vllm_worker.store import Needs, Store
 from vllm_worker.store.adapter_fit import check_adapters
@@ -107,7 +108,7 @@ def check_it_can_run(
     check_quantization_plugins(methods, facts)
     adapters = [p for p in inventories.values() if p.needs.role == "adapter"]
     check_adapters(adapters, inventories.get("model"))
-    lora_flags(settings, facts, [read_config(p, adapter.CONFIG) for p in adapters])
+    lora_flags(settings, facts, [read_config(p, adapter.CONFIG) for p in adapters], {})
     if "model" not in inventories:
         return
     inventory, config = inventories["model"], configs.get("hf_config_path", configs["model"])
@@ -140,17 +141,23 @@ def _generates(flags: Mapping[str, object], inventory: Inventory) -> bool:
     return bool(runner == "generate")
 
 
-def lora_flags(settings: Settings, facts: Facts, configs: list[dict[str, Any]]) -> dict[str, Any]:
+def lora_flags(
+    settings: Settings, facts: Facts, configs: list[dict[str, Any]], model: Mapping[str, Any]
+) -> dict[str, Any]:
     """Flags that make room for adapters with these configs, and for later ones."""
     if not configs and not settings.lora_sources:
         return {}
     flags: dict[str, Any] = {FlagName.ENABLE_LORA: True}
     if settings.lora_sources:
-        batched = settings.flags.get(FlagName.MAX_LORAS) or min(
-            4, settings.flags.get(FlagName.MAX_CPU_LORAS, 4)
+        own = settings.flags
+        batched, rank = usual_room(
+            model, own.get(FlagName.MAX_LORAS), own.get(FlagName.MAX_LORA_RANK)
+        )
+        batched = own.get(FlagName.MAX_LORAS) or min(
+            batched, own.get(FlagName.MAX_CPU_LORAS, batched)
         )
         usual = {
-            FlagName.MAX_LORA_RANK: 64,
+            FlagName.MAX_LORA_RANK: rank,
             FlagName.MAX_LORAS: batched,
             FlagName.MAX_CPU_LORAS: max(16, batched),
         }

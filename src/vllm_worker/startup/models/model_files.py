@@ -177,7 +177,7 @@ def _models(settings: Settings, facts: Facts, resolved: dict[str, Resolved]) -> 
     identities = [settings.model if "model" not in resolved else ""]
     identities += [f"{key}={item.identity}" for key, item in resolved.items()]
     adapters = [item for item in resolved.values() if item.report["role"] == "adapter"]
-    lora = lora_flags(settings, facts, [item.config for item in adapters])
+    lora = lora_flags(settings, facts, [item.config for item in adapters], config)
     tower = FlagName.ENABLE_TOWER_CONNECTOR_LORA
     if any(trains_a_tower(path) for item in adapters for path in item.weight_files):
         lora[tower] = settings.flags.get(tower, True)

@@ -1,0 +1,1 @@
+"""What builds the image: the Dockerfile's steps, and the folder that `init` writes."""
