@@ -87,7 +87,7 @@ class Container:
         self.root = Path(buildah("mount", self.name).splitlines()[-1])
         config = json.loads(buildah("inspect", self.name))["Docker"]["config"]
         self.env = dict(each.split("=", 1) for each in config["Env"])
-        self.start_command = [*(config["Entrypoint"] or ()), *config["Cmd"]]
+        self.start_command = [*(config["Entrypoint"] or ()), *(config["Cmd"] or ())]
 
     def command(self, *words: object, options: tuple = ()) -> list[str]:
         return command("run", *_run_options(), *options, self.name, "--", *words)

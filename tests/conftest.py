@@ -64,8 +64,10 @@ def limited_worker() -> Iterator[Endpoint]:
 
 @pytest.fixture(autouse=True)
 def log_reaches_caplog(monkeypatch: pytest.MonkeyPatch) -> None:
-    """A command that an earlier test ran in this process has given the log its own handler."""
-    monkeypatch.setattr(logging.getLogger("vllm_worker"), "propagate", True)
+    """An earlier test may have given the log its own handler, or imported vLLM, which mutes it."""
+    logger = logging.getLogger("vllm_worker")
+    monkeypatch.setattr(logger, "propagate", True)
+    logger.setLevel(logging.INFO)
 
 
 @pytest.fixture

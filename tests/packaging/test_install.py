@@ -92,7 +92,7 @@ def write_constraints(path: Path) -> str:
 
 
 @pytest.mark.engine
-def test_from_a_wheel_to_a_checked_endpoint_and_then_to_a_worker_of_its_own(folder, small_worker):
+def test_from_a_wheel_to_a_checked_endpoint_and_then_to_a_worker_of_its_own(folder, endpoint):
     needs_tool(importlib.util.find_spec("ensurepip") is not None, "Python's ensurepip")
     wheel = wheel_of(copy_project(folder / "project"))
     constraints = write_constraints(folder / "constraints.txt")
@@ -102,13 +102,14 @@ def test_from_a_wheel_to_a_checked_endpoint_and_then_to_a_worker_of_its_own(fold
     borrow_bytecode(folder / "bytecode", packages)
     active = f". worker/bin/activate\nexport PYTHONPYCACHEPREFIX={folder / 'bytecode'}\n"
 
-    [three_commands] = [block for block in README_BLOCKS if "vllm-worker plan" in block]
-    script = re.sub(r"export .*\n", "", three_commands).replace("Qwen/Qwen3-8B", MODEL)
-    script = script.replace("ENDPOINT_ID", "ep0").replace("--name qwen", "--name qwen --yes")
+    [commands] = [block for block in README_BLOCKS if "vllm-worker init" in block]
+    script = re.sub(r"(export|docker) .*\n", "", commands)  # tests/image builds the image
+    script = script.replace("init chat", f"init chat --model {MODEL}")
+    script = script.replace("endpoint.yaml", "endpoint.yaml --yes")
     with RestApi() as api:
         urls = {
             "RUNPOD_REST_URL": api.url,
-            "RUNPOD_ENDPOINT_BASE_URL": f"{small_worker.local.origin}/v2",
+            "RUNPOD_ENDPOINT_BASE_URL": f"{endpoint.local.origin}/v2",
         }
         more = f"\nvllm-worker fetch {MODEL}\nvllm-worker doctor {MODEL}\n! pip show -q vllm torch"
         output = shell(active + script + more, folder, RUNPOD_API_KEY=KEY, BASE_PATH=None, **urls)

@@ -29,6 +29,8 @@ _NEWS_SECONDS = 15
 _LONG_POLL_MS = 10_000
 _REPLY_SECONDS = 60  # for the routes of RunPod's own API
 _NO_WORKER = re.compile(r"no workers? (is |are )?available", re.IGNORECASE)
+# With NATIVE_STREAM_FORMAT=sse a stream has no usage, and each such event is about one token.
+_EVENT_WITH_TEXT = re.compile(r'"(?:text|content|reasoning)": ?"[^"]')
 _WAITING = ("IN_QUEUE", "IN_PROGRESS")
 
 Body = dict[str, Any]
@@ -223,11 +225,17 @@ class QueueCaller(Caller):
         return self._send(f"/openai{path}", body).json()
 
     def token_counts(self, path: str, body: Body) -> Iterator[int]:
+        tokens = 0
         with self._job(body | {"stream": True}) as job_id:
             for _ in polls(self._timeout, _STREAM_POLL_SECONDS):
                 part = self._send(f"/stream/{job_id}").json()
+                for output in (chunk["output"] for chunk in part["stream"]):
+                    if isinstance(output, str):
+                        tokens += len(_EVENT_WITH_TEXT.findall(output))
+                    else:
+                        tokens = max(tokens, _tokens_in(output))
                 if part["stream"]:
-                    yield max(_tokens_in(chunk["output"]) for chunk in part["stream"])
+                    yield tokens
                 if part["status"] not in _WAITING:
                     break
             output_of(self._status(job_id))
@@ -261,9 +269,6 @@ class QueueCaller(Caller):
 
 
 def _tokens_in(output: object) -> int:
-    if isinstance(output, str):  # NATIVE_STREAM_FORMAT=sse
-        counts = re.findall(r'"completion_tokens":(\d+)', output)
-        return int(counts[-1]) if counts else 0
     if not isinstance(output, dict):
         raise TypeError("a part of a stream is neither text nor an object")
     error = output.get("error") or output.get("failure")

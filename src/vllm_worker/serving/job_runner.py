@@ -81,9 +81,16 @@ class JobRunner:
         if self.handler is None:
             return scope.answer(job["input"])
         status = status_input(job["input"]) if self.program.status_routes else None
-        if status:
-            return scope.answer(status)
-        return _run_users_handler(self.handler, job, scope.job)
+        if not status:
+            return _run_users_handler(self.handler, job, scope.job)
+        # Clients expect the handler's own form of output: a list if it yields, or else one value.
+        outputs = scope.answer(status)
+        return outputs if user_code.is_generator(self.handler) else _as_result(outputs)
+
+
+async def _as_result(outputs: AsyncGenerator[object, None]) -> AsyncGenerator[object, None]:
+    [output] = [output async for output in outputs]
+    yield Result(output)
 
 
 def _places_for_a_trace(job_input: object) -> list[object]:
