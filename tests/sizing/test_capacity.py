@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from tests.sizing.models import LLAMA_8B, QWEN_7B, QWEN_14B, header_of
 from vllm_worker.sizing import Weights
 from vllm_worker.sizing.capacity import GIB, activation_bytes, capacity
+from vllm_worker.sizing.config import with_quant_file
 from vllm_worker.sizing.kv_cache import kv_cache
-from vllm_worker.sizing.weights import loaded_bytes
+from vllm_worker.sizing.weights import expert_padding_bytes, loaded_bytes
 
 AS_MEASURED = {"gpu_memory_utilization": 0.95, "max_num_seqs": 1024, "enforce_eager": True}
 
@@ -71,6 +72,48 @@ def test_what_vllm_halves_or_skips_is_not_counted():
     assert weights_of(LLAMA_8B, {}, "F32") == plain
     assert weights_of(LLAMA_8B, {}, stored=LLAMA_8B | {"num_hidden_layers": 33}) == plain
     assert weights_of(LLAMA_8B | {"tie_word_embeddings": True}, {}) == plain - 2 * 128256 * 4096
+
+
+def test_the_padding_of_gpt_oss_120b_is_counted():
+    config = {"hidden_size": 2880, "intermediate_size": 2880, "num_hidden_layers": 36}
+    config |= {"num_local_experts": 128, "quantization_config": {"quant_method": "mxfp4"}}
+    assert 64 < 60.8 + expert_padding_bytes(config) / GIB < 66
+    assert expert_padding_bytes(config | {"quantization_config": {"quant_method": "fp8"}}) == 0
+
+
+@pytest.mark.parametrize(("producer", "share"), [({"name": "modelopt"}, 0.5), ({}, 1)])
+def test_an_fp8_cache_in_the_quant_file_counts_where_vllm_obeys_it(producer, share):
+    file = {"producer": producer, "quantization": {"kv_cache_quant_algo": "FP8"}}
+    planned = kv_cache(with_quant_file(LLAMA_8B, file), {})
+    assert planned.bytes_a_token == share * kv_cache(LLAMA_8B, {}).bytes_a_token
+
+
+_GEMMA_4 = {"head_dim": 256, "num_attention_heads": 16, "num_key_value_heads": 8}
+_GEMMA_4 |= {"layer_types": (["sliding_attention"] * 5 + ["full_attention"]) * 5}
+_OWN_SIZES = {f"{i:02}": {"head_dim": 512, "num_key_value_heads": 2} for i in range(5, 30, 6)}
+_MIMO = {"num_hidden_layers": 48, "hybrid_layer_pattern": [0] * 9 + [1] * 39, "head_dim": 192}
+_MIMO |= {"v_head_dim": 128, "num_key_value_heads": 4, "swa_num_key_value_heads": 8}
+_LINEAR = {"full_attn_layers": [*range(4, 93, 4), 93], "short_conv_kernel_size": 4}
+_KIMI = {"num_hidden_layers": 93, "kv_lora_rank": 512, "qk_rope_head_dim": 64}
+_KIMI |= {"linear_attn_config": _LINEAR | {"num_heads": 96, "head_dim": 128}}
+_NEMOTRON = {"model_type": "nemotron_h", "hybrid_override_pattern": "M" * 54 + "*" * 10}
+_NEMOTRON |= {"mamba_num_heads": 256, "mamba_head_dim": 64, "ssm_state_size": 256, "n_groups": 8}
+_NEMOTRON |= {"conv_kernel": 4, "attention_head_dim": 128, "num_key_value_heads": 8}
+
+
+@pytest.mark.parametrize(
+    ("config", "token", "state"),
+    [
+        (_GEMMA_4 | {"global_head_dim": 512, "num_global_key_value_heads": 2}, 225_280, 0),
+        (_GEMMA_4 | {"per_layer_config": _OWN_SIZES}, 225_280, 0),
+        (_MIMO, 222_720, 0),
+        (_KIMI, 27_648, 449_372_160),
+        (_NEMOTRON, 40_960, 912_605_184),
+    ],
+)
+def test_layers_that_differ_take_what_vllm_gave_them_on_the_null_gpu(config, token, state):
+    cache = kv_cache(config, {})
+    assert (cache.all_bytes_a_token, cache.state_bytes, cache.doubt) == (token, state, None)
 
 
 def test_a_layout_that_is_not_known_says_so():

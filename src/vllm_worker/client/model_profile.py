@@ -11,7 +11,7 @@ from vllm_worker.sizing.adapters import reserved_for_adapters
 from vllm_worker.sizing.config import Config, with_quant_file
 from vllm_worker.sizing.gpu_needs import gpu_need
 from vllm_worker.sizing.kv_cache import kv_cache
-from vllm_worker.sizing.weights import loaded_bytes
+from vllm_worker.sizing.weights import expert_padding_bytes, loaded_bytes
 from vllm_worker.startup.models.inventories import check_it_can_run, lora_flags, survey_models
 from vllm_worker.startup.models.model_files import open_store
 from vllm_worker.store.inventory import Inventory
@@ -91,7 +91,7 @@ def _mistral_config(inventory: Inventory) -> Config:
 
 def _loaded_bytes(inventory: Inventory, config: Config, settings: Settings) -> int:
     weights = Weights(weight_sizes(inventory), lambda: weight_headers(inventory, _HEADER_SECONDS))
-    return loaded_bytes(weights, config, settings.flags)
+    return loaded_bytes(weights, config, settings.flags) + expert_padding_bytes(config)
 
 
 def warnings_for(model: ModelProfile) -> Iterator[str]:

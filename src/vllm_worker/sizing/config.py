@@ -29,7 +29,10 @@ def with_quant_file(config: Config, quant_file: Config) -> Config:
     declared = section(quant_file, "quantization")
     if quantization(config) or not declared:
         return config
-    return {**config, "quantization_config": {"quant_method": "modelopt", **declared}}
+    stored = {"quant_method": "modelopt", **declared}
+    if section(quant_file, "producer").get("name") != "modelopt":
+        stored.pop("kv_cache_quant_algo", None)  # vLLM then keeps the cache in 16 bits
+    return {**config, "quantization_config": stored}
 
 
 def stored_dtype(config: Config) -> str | None:

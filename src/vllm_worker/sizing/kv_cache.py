@@ -1,9 +1,18 @@
 """Computes the size of a model's KV cache and recurrent state, as vLLM lays them out."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from vllm_worker.sizing.config import Config, Flags, count, quantization, section, text_model
-from vllm_worker.sizing.layer_kinds import FULL, NONE, SLIDING, STATE, layer_kinds, with_defaults
+from vllm_worker.sizing.layer_kinds import (
+    FULL,
+    NONE,
+    SLIDING,
+    STATE,
+    layer_config,
+    layer_kinds,
+    with_defaults,
+)
 from vllm_worker.sizing.weights import bytes_a_number
 from vllm_worker.vllm_facts.flag_names import FlagName
 
@@ -12,8 +21,8 @@ _WIDTH = ("hidden_size", "n_embd", "d_model", "dim")
 _ENCODERS = ("bert", "roberta", "mpnet", "electra", "clip", "siglip")
 # Models with these keys compress or share their caches in ways that this module does not cover.
 _UNUSUAL_KEYS = (
-    *("compress_ratios", "index_topk", "cross_attention_layers", "block_configs"),
-    *("is_encoder_decoder", "hybrid_layer_pattern", "attn_type_list", "linear_attn_config"),
+    *("compress_ratios", "index_topk", "sparse_attention_config", "cross_attention_layers"),
+    *("block_configs", "is_encoder_decoder", "attn_type_list"),
 )
 
 
@@ -45,12 +54,14 @@ def kv_cache(config: Config, flags: Flags, tensor_parallel: int = 1) -> KvCache:
     if any(word in str(text.get("model_type")) for word in _ENCODERS):
         return KvCache()
     kinds, doubt = layer_kinds(text)
-    full, windowed = (
-        _bytes_a_layer(text, config, flags, tensor_parallel, kind) for kind in (FULL, SLIDING)
-    )
+    sizes: Counter[str] = Counter()
+    for index, kind in enumerate(kinds):
+        if kind in (FULL, SLIDING):
+            layer = layer_config(text, index, kind)
+            sizes[kind] += _bytes_a_layer(layer, config, flags, tensor_parallel)
     state = _state_bytes(text, flags) // tensor_parallel if STATE in kinds else 0
     unusual = [key for key in _UNUSUAL_KEYS if text.get(key)]
-    if not kinds or (not full and set(kinds) - {STATE, NONE}):
+    if not kinds or (not sizes.total() and set(kinds) - {STATE, NONE}):
         doubt = "its config does not give the sizes of its attention"
     elif STATE in kinds and not state:
         doubt = "its recurrent layers are of an unknown kind"
@@ -59,16 +70,10 @@ def kv_cache(config: Config, flags: Flags, tensor_parallel: int = 1) -> KvCache:
     elif "auto_map" in config and "kv_lora_rank" not in text:
         doubt = doubt or "it brings its own code"
     window = count(text, "sliding_window", "attention_chunk_size")
-    return KvCache(
-        kinds.count(FULL) * full,
-        kinds.count(SLIDING) * windowed,
-        window,
-        kinds.count(STATE) * state,
-        doubt,
-    )
+    return KvCache(sizes[FULL], sizes[SLIDING], window, kinds.count(STATE) * state, doubt)
 
 
-def _bytes_a_layer(text: Config, config: Config, flags: Flags, gpus: int, kind: str) -> int:
+def _bytes_a_layer(text: Config, config: Config, flags: Flags, gpus: int) -> int:
     number = bytes_a_value(config, flags)
     rank = count(text, "kv_lora_rank")
     if rank:  # latent attention, which every GPU keeps whole
@@ -80,9 +85,6 @@ def _bytes_a_layer(text: Config, config: Config, flags: Flags, gpus: int, kind: 
         kv_heads = 1
     size = count(text, "head_dim", "kv_channels", "attention_head_dim")
     size = size or count(text, *_WIDTH) // max(heads, 1)
-    if kind == FULL:
-        size = count(text, "global_head_dim") or size
-        kv_heads = count(text, "num_global_key_value_heads") or kv_heads
     # With more GPUs than heads, each has a copy of one.
     return int(max(1, kv_heads // gpus) * (size + (count(text, "v_head_dim") or size)) * number)
 
@@ -102,12 +104,18 @@ def _state_bytes(text: Config, flags: Flags) -> int:
 
     number = bytes_a_number(flags)
     kept = flags.get(FlagName.MAMBA_SSM_CACHE_DTYPE) or text.get("mamba_ssm_dtype")
+    kept = kept or text.get("mamba_ssm_cache_dtype")
     state_number = 4 if kept == "float32" else number
     values = size("linear_num_value_heads") * size("linear_value_head_dim")
     if values:  # gated delta
         keys = size("linear_num_key_heads") * size("linear_key_head_dim")
         convolution = (2 * keys + values) * (size("linear_conv_kernel_dim") - 1)
         return convolution * number + values * size("linear_key_head_dim") * state_number
+    kimi = section(text, "linear_attn_config")
+    if kimi:
+        values = count(kimi, "num_heads") * count(kimi, "head_dim")
+        convolution = 3 * values * (count(kimi, "short_conv_kernel_size") - 1)
+        return convolution * number + values * count(kimi, "head_dim") * 4
     depth = size("mamba_d_state", "ssm_state_size", "state_size")
     if depth:
         inner = size("mamba_num_heads") * size("mamba_head_dim")

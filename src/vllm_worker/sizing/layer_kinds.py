@@ -1,9 +1,10 @@
 """Classifies a model's layers as full attention, sliding-window attention or recurrent."""
 
-from vllm_worker.sizing.config import Config, count
+from vllm_worker.sizing.config import Config, count, section
 
 FULL, SLIDING, STATE, NONE = "full", "sliding", "state", "none"
 _MOST_LAYERS = 1000
+_SIZES_OF_ATTENTION = ("num_key_value_heads", "head_dim", "v_head_dim")
 
 _KINDS = {
     **dict.fromkeys(("full_attention", "attention", "*"), FULL),
@@ -23,6 +24,7 @@ _DEFAULTS: dict[str, Config] = {
     "gemma3_text": _GEMMA
     | {"sliding_window_pattern": 6, "vocab_size": 262208, "max_position_embeddings": 131072},
     "gpt_oss": {"sliding_window_pattern": 2},
+    "nemotron_h": {"mamba_ssm_cache_dtype": "float32"},  # this default is vLLM's
     "cohere2": {"sliding_window_pattern": 4},
     "llama4_text": {"sliding_window_pattern": 4},
     **{name: {"use_sliding_window": False} for name in ("qwen2", "qwen3", "qwen3_moe")},
@@ -60,6 +62,23 @@ def layer_kinds(text: Config) -> tuple[list[str], str | None]:
     return kinds[: len(kinds) - count(text, "num_kv_shared_layers")], doubt
 
 
+def layer_config(text: Config, index: int, kind: str) -> Config:
+    """Returns the config with the values that one layer has of its own."""
+    if kind == FULL:
+        own = {
+            "head_dim": count(text, "global_head_dim"),
+            "num_key_value_heads": count(text, "num_global_key_value_heads"),
+        }
+    else:
+        own = {key: count(text, f"swa_{key}") for key in _SIZES_OF_ATTENTION}
+    layer = {**text, **{key: size for key, size in own.items() if size}}
+    indexers = text.get("indexer_types")
+    if isinstance(indexers, list) and indexers[index : index + 1] == ["shared"]:
+        layer["index_head_dim"] = 0
+    keys = (f"{index:0{digits}}" for digits in (1, 2, 3))  # transformers pads them with zeros
+    return layer | dict(section(section(text, "per_layer_config"), *keys))
+
+
 def _kind_by_rule(text: Config, index: int) -> str:
     every = count(text, "full_attention_interval")
     if every:
@@ -70,6 +89,12 @@ def _kind_by_rule(text: Config, index: int) -> str:
     listed = text.get("attn_layer_indices") or text.get("full_attn_idxs")
     if isinstance(listed, list):
         return FULL if index in listed else STATE
+    listed = section(text, "linear_attn_config").get("full_attn_layers")
+    if isinstance(listed, list):
+        return FULL if index + 1 in listed else STATE
+    pattern = text.get("hybrid_layer_pattern")
+    if isinstance(pattern, list):
+        return SLIDING if pattern[index : index + 1] == [1] else FULL
     if "mamba" in str(text.get("model_type")):
         return STATE
     has_window = count(text, "sliding_window", "attention_chunk_size") > 0

@@ -1,17 +1,27 @@
 """Estimates how much GPU memory a model's weights take once vLLM has loaded them."""
 
+import math
 import re
 import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_worker.sizing.config import Config, Flags, count, quantization, stored_dtype, text_model
+from vllm_worker.sizing.config import (
+    Config,
+    Flags,
+    count,
+    expert_count,
+    quantization,
+    stored_dtype,
+    text_model,
+)
 from vllm_worker.vllm_facts.flag_names import FlagName
 
 Header = Mapping[str, Any]  # of a safetensors file
 
 _FLOAT_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2}
+_MXFP4_BYTES = 17 / 32  # 32 numbers of four bits share a scale of one byte
 _LAYER = re.compile(r"(?:model\.)?(?:language_model\.)?layers\.(\d+)\.")
 _NEVER_QUANTISED = re.compile(r"embed|lm_head|wte|wpe|vision|visual|audio|\.gate\.|router")
 _BUFFERS = re.compile(r"\.(attn|attention)\.(masked_)?bias$|inv_freq$")
@@ -39,6 +49,18 @@ def loaded_bytes(weights: Weights, config: Config, flags: Flags) -> int:
     ratios = [size / weights.sizes[name] for name, size in measured.items()]
     usual = statistics.median(ratios) if ratios else growth(config, flags, declared_share(config))
     return round(sum(measured.get(name, size * usual) for name, size in weights.sizes.items()))
+
+
+def expert_padding_bytes(config: Config) -> int:
+    """Returns the most that vLLM adds when it pads MXFP4 experts to the tiles of its kernels."""
+    if quantization(config).get("quant_method") != "mxfp4":
+        return 0
+    text = text_model(config)
+    width = count(text, "hidden_size")
+    inner = count(text, "moe_intermediate_size", "intermediate_size")
+    padded = math.ceil(width / 256) * 256 * math.ceil(inner / 128) * 128
+    matrices = 3 * expert_count(config) * count(text, "num_hidden_layers")
+    return round(matrices * (padded - width * inner) * _MXFP4_BYTES)
 
 
 def declared_share(config: Config) -> float:
