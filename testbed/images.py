@@ -20,6 +20,7 @@ _PACKAGES = "usr/local/lib/python3.11/dist-packages"
 # What this environment has and vLLM's image may lack.
 _NOT_IN_BASE = ("*vllm_worker*", "runpod*", "aiohttp_retry*", "backoff*", "tqdm_loggable*")
 _CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
+_ISOLATION = ("--isolation", "chroot", "--network", "host")
 BASE = (
     "docker.io/vllm/vllm-openai:"
     + re.findall(r"VLLM_VERSION=(\S+)", (ROOT / "Dockerfile").read_text())[0]
@@ -41,8 +42,9 @@ def buildah(*words: object) -> str:
     return done.stdout.strip()
 
 
-def _run_options() -> list[str]:
-    options = ["--isolation", "chroot", "--network", "host"]
+def _limits() -> list[str]:
+    """buildah's own limits may be above the hard ones, which it cannot raise."""
+    options = []
     for name, limit in (("nofile", resource.RLIMIT_NOFILE), ("nproc", resource.RLIMIT_NPROC)):
         most = resource.getrlimit(limit)[1]
         options += ["--ulimit", f"{name}={most}:{most}"]
@@ -77,20 +79,20 @@ def make_base() -> None:
 
 
 def build(folder: Path, tag: str, *options: object) -> str:
-    usual = ("--pull=never", "--format", "docker", *_policy(), *_run_options())
+    usual = ("--pull=never", "--format", "docker", *_policy(), *_ISOLATION, *_limits())
     return buildah("build", *usual, *options, "--tag", tag, folder)
 
 
 class Container:
     def __init__(self, image: str) -> None:
-        self.name = buildah("from", *_policy(), "--pull=never", image).splitlines()[-1]
+        self.name = buildah("from", *_policy(), *_limits(), "--pull=never", image).splitlines()[-1]
         self.root = Path(buildah("mount", self.name).splitlines()[-1])
         config = json.loads(buildah("inspect", self.name))["Docker"]["config"]
         self.env = dict(each.split("=", 1) for each in config["Env"])
         self.start_command = [*(config["Entrypoint"] or ()), *(config["Cmd"] or ())]
 
     def command(self, *words: object, options: tuple = ()) -> list[str]:
-        return command("run", *_run_options(), *options, self.name, "--", *words)
+        return command("run", *_ISOLATION, *options, self.name, "--", *words)
 
     def versions(self) -> dict[str, str]:
         names = (path.stem for path in (self.root / _PACKAGES).glob("*.dist-info"))
