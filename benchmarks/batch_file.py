@@ -13,7 +13,7 @@ import psutil
 from testbed.harness import Endpoint, worker_environment
 from testbed.scripted_queue import COMMAND as SCRIPTED
 
-SPEED = "tokens/s of 300 rows through `batch` (baseline: one job that holds them)"
+SPEED = "tokens/s of 1,000 rows through `batch` (baseline: one job that holds them)"
 MEMORY = "MB that `batch` holds for 1,000,000 rows (baseline: for 100,000)"
 _TOKENS = 16
 
@@ -41,7 +41,7 @@ def _run_file(endpoint: Endpoint, rows: int) -> tuple[float, float]:
 
 def measure(rounds: int) -> Iterator[tuple[str, str, float]]:
     """Yields row, side and figure."""
-    rows = 300
+    rows = 1000
     with Endpoint() as endpoint:
         endpoint.wait_ready().runsync({"batch": [_row(number) for number in range(30)]})
         for _ in range(rounds):

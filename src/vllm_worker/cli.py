@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import sys
 
 from vllm_worker import __version__
@@ -47,6 +48,8 @@ def main(argv: list[str] | None = None) -> int:
     for name, summary in _COMMANDS.items():
         commands.add_parser(name, help=summary)
     command = parser.parse_args(argv[:1]).command
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a reply may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     configure_logging()
     try:
         return int(importlib.import_module(f"vllm_worker.commands.{command}").main(argv[1:]))

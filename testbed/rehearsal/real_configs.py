@@ -20,9 +20,22 @@ from vllm_worker.sizing.kv_cache import kv_cache
 
 _MODELS_IN_A_RUN = 12
 
+# Code that adds up the bytes which vLLM's layers ask for each token, and for each sequence.
+CACHE_SIZES = """
+import math
+
+def cache_sizes(specs):
+    tokens = state = 0
+    for spec in specs[0].values():
+        if hasattr(spec, "shapes"):
+            state += sum(math.prod(s) * d.itemsize for s, d in zip(spec.shapes, spec.dtypes))
+        else:
+            tokens += spec.page_size_bytes / spec.block_size
+    return tokens, state
+"""
 # Forks once for each model, builds that without weights, and notes what its layers ask for.
 _ASK_VLLM = """
-import json, math, os, signal, sys, torch
+import json, os, signal, sys, torch
 from vllm import LLM
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 from vllm.model_executor.models import registry
@@ -37,12 +50,7 @@ def note(**answer):
     os._exit(0)
 
 def report(config, specs, memory):
-    tokens = state = 0
-    for spec in specs[0].values():
-        if hasattr(spec, "shapes"):
-            state += sum(math.prod(s) * d.itemsize for s, d in zip(spec.shapes, spec.dtypes))
-        else:
-            tokens += spec.page_size_bytes / spec.block_size
+    tokens, state = cache_sizes(specs)
     note(tokens=tokens, state=state, weights=weights)
 
 def count(model, *_):
@@ -88,7 +96,9 @@ def ask_vllm(configs: Path, capability: int, names: list[str]) -> dict[str, dict
             (folder / "config.json").write_text(json.dumps(config))
         if folders:
             gpus, variables = Gpus(capability, 4000), {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-            done = stage.run("-c", _ASK_VLLM, answers, *folders, gpus=gpus, **variables)
+            done = stage.run(
+                "-c", CACHE_SIZES + _ASK_VLLM, answers, *folders, gpus=gpus, **variables
+            )
             (answers / "log").write_text(done.stdout + done.stderr)
     files = (answers / name for name in names)
     return {file.name: json.loads(file.read_text()) for file in files if file.exists()}

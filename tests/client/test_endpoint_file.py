@@ -111,7 +111,7 @@ def test_a_fault_is_named_and_nothing_is_sent(deploy, api, more, complaint):
         ("env: [KEY=hunter2]", "env must be a valid dictionary"),
         ("env: {KEY=hunter2}", "write NAME: value"),
         ("secrets: [KEY=hunter2]", "must be a variable's name"),
-        ("env:\n\tKEY: hunter2", "Indent with spaces"),
+        ("env:\n\tKEY: hunter2", "Use plain spaces"),
         ("env: {A: &a 1, B: *a}", "aliases"),
         ("format: 2", "format must be 1"),
     ],
@@ -158,3 +158,8 @@ def test_any_text_is_read_or_refused(tmp_path_factory, text):
     except WorkerError as error:
         outcome = error.code
     assert outcome in ("chat", "invalid_settings") or text.startswith("  ")
+
+
+def test_text_that_the_terminal_cannot_show_is_escaped(deploy):
+    done = deploy(LEAST.replace("name: chat", "name: grün"), "--dry-run", PYTHONIOENCODING="ascii")
+    assert (done.returncode, r"gr\xfcn" in done.stdout) == (3, True), done.said

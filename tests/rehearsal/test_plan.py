@@ -5,21 +5,17 @@ import json
 import pytest
 
 from testbed.rehearsal.families import FAMILIES
+from testbed.rehearsal.real_configs import CACHE_SIZES
 from vllm_worker.sizing.kv_cache import kv_cache
 
 # Builds each model on the null GPU, and prints what its layers ask of the cache.
 _ASK_VLLM = """
-import json, math, os, sys
+import json, os, sys
 from vllm import LLM
 from vllm.v1.engine import core
 
 def report(config, specs, memory):
-    tokens = state = 0
-    for spec in specs[0].values():
-        if hasattr(spec, "shapes"):
-            state += sum(math.prod(s) * d.itemsize for s, d in zip(spec.shapes, spec.dtypes))
-        else:
-            tokens += spec.page_size_bytes / spec.block_size
+    tokens, state = cache_sizes(specs)
     windows = [s.sliding_window for s in specs[0].values() if getattr(s, "sliding_window", None)]
     print("CACHE", json.dumps([tokens, state, max(windows, default=0)]), flush=True)
     os._exit(0)
@@ -36,7 +32,7 @@ LLM(sys.argv[1], load_format="dummy", enforce_eager=True, kv_cache_dtype=sys.arg
 )
 def test_the_bytes_of_a_token_and_of_a_state_are_vllms(stage, name, dtype):
     variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-    done = stage.run("-c", _ASK_VLLM, stage.model(name), dtype, **variables)
+    done = stage.run("-c", CACHE_SIZES + _ASK_VLLM, stage.model(name), dtype, **variables)
     assert "CACHE " in done.stdout, done.stderr[-3000:]
     tokens, state, window = json.loads(done.stdout.partition("CACHE ")[2])
     planned = kv_cache(FAMILIES[name], {"kv_cache_dtype": dtype})

@@ -10,7 +10,10 @@ from vllm_worker.client.variables import shown
 from vllm_worker.system.text import decode_text
 
 _MOST_BYTES = 2**20
-_QUOTE_HINT = "Indent with spaces, and put a value in quotes if it starts with { or has ': ' in it."
+_QUOTE_HINT = (
+    "Use plain spaces, not tabs or no-break spaces. "
+    "Put a value in quotes if it starts with { or has ': ' in it."
+)
 
 
 class _Loader(yaml.SafeLoader):  # type: ignore[misc]
