@@ -107,7 +107,7 @@ def test_a_fault_is_named_and_nothing_is_sent(deploy, api, more, complaint):
         ("workers: {max: many}", "workers.max must be a valid integer"),
         ("MAX_MODEL_LEN: 9", "variables go under env"),
         ("name: other", "line 4: a key is given twice"),
-        ("env:\n  KEY: {{ RUNPOD_SECRET_hunter2 }}", "put a value in quotes"),
+        ("env:\n  KEY: {{ RUNPOD_SECRET_hunter2 }}", "Put a value in quotes"),
         ("env: [KEY=hunter2]", "env must be a valid dictionary"),
         ("env: {KEY=hunter2}", "write NAME: value"),
         ("secrets: [KEY=hunter2]", "must be a variable's name"),

@@ -111,7 +111,8 @@ def test_from_a_wheel_to_a_checked_endpoint_and_then_to_a_worker_of_its_own(fold
             "RUNPOD_REST_URL": api.url,
             "RUNPOD_ENDPOINT_BASE_URL": f"{endpoint.local.origin}/v2",
         }
-        more = f"\nvllm-worker fetch {MODEL}\nvllm-worker doctor {MODEL}\n! pip show -q vllm torch"
+        more = "".join(f"vllm-worker {word} {MODEL}\n" for word in ("plan", "fetch", "doctor"))
+        more += "! pip show -q vllm torch"
         output = shell(active + script + more, folder, RUNPOD_API_KEY=KEY, BASE_PATH=None, **urls)
     for words in ("$/hour", "Endpoint id: ep0", "The endpoint works.", "Ready to start."):
         assert words in output
