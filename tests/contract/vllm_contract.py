@@ -21,6 +21,7 @@ from typing import Any
 from unittest import mock
 
 import pytest
+from starlette.datastructures import State
 
 import vllm_worker.engine
 from testbed.harness import MODEL
@@ -95,6 +96,9 @@ def has_member(owner: Any, name: str) -> bool:
     """For a class, also if only its instances get the member."""
     if hasattr(owner, name):
         return True
+    if owner is State and name not in State.__annotations__:  # vLLM adds it to the app
+        package = Path(importlib.import_module("vllm.entrypoints").__path__[0])
+        return any(f"state.{name} = " in path.read_text() for path in package.rglob("*.py"))
     classes = [kind for kind in getattr(owner, "__mro__", ()) if kind.__module__ != "builtins"]
     declared = re.compile(rf"self\.{name}\b[^=\n]*= |self\.{name}: |^ +{name}: ", re.MULTILINE)
     return any(declared.search(inspect.getsource(kind)) for kind in classes)
@@ -389,12 +393,13 @@ def test_vllm_finds_our_hooks_and_they_leave_the_compile_caches_key(
     assert callable(config.scheduler_config.get_scheduler_cls())
     assert re.search(r"Scheduler\(\s+vllm_config=", source_of("vllm.v1.engine.core"))
 
-    key = config.compute_hash()
+    compile_key = getattr(config, "compile_factors", None) or config.compute_hash
+    key = compile_key()
     with (
         mock.patch.object(config.parallel_config, "worker_extension_cls", ""),
         mock.patch.object(config.scheduler_config, "scheduler_cls", None),
     ):
-        assert config.compute_hash() == key
+        assert compile_key() == key
 
 
 class OwnersExtension:

@@ -106,7 +106,8 @@ NO_KEYS = {
     "OpenAI's and Anthropic's, for services and stores that vLLM does not have": (
         "user user_location metadata prompt_cache_key prompt_cache_breakpoint file_id file_ids"
         " vector_store_ids container container_id connector_id skill_id tunnel_id video_id key keys"
-        " fingerprint signature reference"
+        " fingerprint signature reference prompt_cache_options prompt_cache_retention"
+        " comparison_response_id"
     ),
     "they are the content itself": "previous_input_messages",
     "headers that choose a format, a rank or a place in the queue, or hold the owner's key": (
@@ -140,7 +141,7 @@ def fields():
     from vllm_worker.engine.async_engine import parse_arguments
 
     tasks = ("generate", "transcription", "embed", "classify")
-    embedder = SimpleNamespace(get_pooling_task=lambda tasks: "embed")
+    embedder = SimpleNamespace(get_pooling_task=lambda tasks: "embed", enable_sleep_mode=False)
     found = set()
     for route in build_app(parse_arguments([]), tasks, embedder).routes:
         path = getattr(route, "path", "")

@@ -71,7 +71,7 @@ _MODEL_ROWS = [
         "see which parameters the weights fill",
         [
             Replaced("torch:Tensor.copy_", ".copy_(", "vllm.model_executor.parameter"),
-            Replaced("torch:Tensor.zero_", ".zero_()", "vllm.model_executor.models.qwen2_vl"),
+            Replaced("torch:Tensor.zero_", "param.zero_()", f"{_LOADERS}.weight_utils"),
         ],
     ),
     Patch(
