@@ -1,5 +1,6 @@
 """Top-k and top-p while their kernels are being compiled. The rehearsal runs the real ones."""
 
+import functools
 import math
 import sys
 
@@ -67,6 +68,18 @@ def test_ranks_change_method_at_the_same_step_however_long_they_compile(
     compiler.is_slow = is_slow
     patient = PatientFilter(two_kernels, compiler)
     assert [method(patient) for _ in range(12)] == ["sorted"] * 10 + ["kernels"] * 2
+
+
+def test_vllms_hints_reach_its_kernels_and_may_call_for_another_one(method):
+    def kernels(logits, k, p, has_topp_only_rows):
+        return two_kernels(logits, k, p) if has_topp_only_rows else logits + 2
+
+    compiler = Compiler()
+    patient = PatientFilter(kernels, compiler)
+    plain = functools.partial(patient, has_topp_only_rows=False)
+    assert [method(plain) for _ in range(4)] == ["sorted"] * 2 + ["kernels"] * 2
+    assert method(functools.partial(patient, has_topp_only_rows=True)) == "sorted"
+    assert compiler.begun == ["first"]
 
 
 @pytest.mark.engine

@@ -17,7 +17,7 @@ from vllm_worker.system import environment
 if TYPE_CHECKING:
     from torch import Tensor
 
-Filter = Callable[["Tensor", "Tensor | None", "Tensor | None"], "Tensor"]
+Filter = Callable[..., "Tensor"]
 
 # More than vLLM's warm-up makes, so that a worker whose jobs need no filter compiles none.
 CALLS_BEFORE_COMPILING = 200
@@ -52,14 +52,17 @@ class PatientFilter:
         self._calls = 0
         self._next_try = CALLS_BEFORE_COMPILING
 
-    def __call__(self, logits: "Tensor", k: "Tensor | None", p: "Tensor | None") -> "Tensor":
-        case = (_layout(logits), _layout(k), _layout(p))
+    def __call__(
+        self, logits: "Tensor", k: "Tensor | None", p: "Tensor | None", **hints: bool
+    ) -> "Tensor":
+        """The `hints` of vLLM 0.33 to 0.35 only let it skip kernels, so sorting needs none."""
+        case = (_layout(logits), _layout(k), _layout(p), *hints.items())
         if case in self._ready:
-            return self._with_kernels(logits, k, p)
+            return self._with_kernels(logits, k, p, **hints)
         self._calls += 1
         if self._calls > self._next_try and self._compiler.has_ended(waits=has_other_ranks()):
             try:
-                filtered = self._try_kernels(logits, k, p)
+                filtered = self._try_kernels(logits, k, p, **hints)
             except _NotCompiled as missing:
                 self._compiled.add(str(missing))  # it will be, by the next try
                 self._compiler.begin(str(missing))
@@ -69,7 +72,9 @@ class PatientFilter:
                 return logits.copy_(filtered)
         return by_sorting(logits, k, p)
 
-    def _try_kernels(self, logits: "Tensor", k: "Tensor | None", p: "Tensor | None") -> "Tensor":
+    def _try_kernels(
+        self, logits: "Tensor", k: "Tensor | None", p: "Tensor | None", **hints: bool
+    ) -> "Tensor":
         """It works on a copy, because a kernel may be missing after another has changed rows."""
         copy = logits.new_empty_strided(logits.shape, logits.stride()).copy_(logits)
         hooks: dict[str, Callable[..., object]] = {
@@ -77,7 +82,7 @@ class PatientFilter:
             "runtime.jit_post_compile_hook": lambda _: None,  # vLLM's would warn of a stall
         }
         with replace("missing_kernels", hooks):
-            return self._with_kernels(copy, k, p)
+            return self._with_kernels(copy, k, p, **hints)
 
     def _on_new_kernel(self, *, compile: Mapping[str, object], **_: object) -> None:
         """Triton calls this before it reads a kernel from its cache, or else compiles it."""

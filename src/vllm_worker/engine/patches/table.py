@@ -686,7 +686,7 @@ _SPEED_ROWS = [
         [
             Replaced(
                 f"{_SAMPLING}_triton:apply_top_k_top_p_triton",
-                "apply_top_k_top_p_triton(logits, k, p)",
+                "apply_top_k_top_p_triton(",
                 f"{_SAMPLING}_sampler",
             ),
             Replaced(
