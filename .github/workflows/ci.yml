@@ -23,6 +23,6 @@ jobs:
         with:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2
-      - name: Lint, test, rehearse, and check the contract on the newest vLLM
+      - name: Lint, test, rehearse, and check the contract on each vLLM
         # Root, because tests mount read-only and full file systems.
         run: sudo env "PATH=$PATH" .ci/run

@@ -20,7 +20,8 @@ def test_the_table_has_every_tested_release_and_the_dockerfiles_default():
     assert list(BASE_IMAGES) == [f"{major}.{minor}" for major, minor in TESTED]
     tag = re.search(r"ARG VLLM_VERSION=(\S+)", (ROOT / "Dockerfile").read_text())[1]
     assert release_of(tag) == DEFAULT_RELEASE
-    assert f"make check-vllm ARGS={NEWEST_RELEASE}." in (ROOT / ".ci" / "run").read_text()
+    checked = re.search(r"make check-vllm ARGS='(.*)'", (ROOT / ".ci" / "run").read_text())[1]
+    assert list(map(release_of, checked.split())) == list(BASE_IMAGES)
     for release in (DEFAULT_RELEASE, NEWEST_RELEASE):
         assert release_of(image_facts(release).vllm_version) == release
 
