@@ -65,6 +65,12 @@ def test_a_stuck_job_is_explained_by_the_workers_log(run, api):
         api.workers, api.log = [{"id": "w1", "status": "UNHEALTHY"}], ["No module hunter2"]
         said = run("check", "chat", "--timeout", "0.3").stdout
         assert "exits at its start. The log of w1 ends:\n  No module ***" in said
+        # One is across the cut of a long line, and the other would be printed with escapes.
+        env |= {"LONG_KEY": "s3cr3t" * 10, "ODD_KEY": "pässw0rd"}
+        api.log = [f"{'a' * 130} {env['LONG_KEY']} {'b' * 300}", "bad pässw0rd"]
+        said = run("check", "chat", "--timeout", "0.3").stdout
+        assert f"{'a' * 130} *** b" in said
+        assert "\n  bad ***" in said
     api.endpoints[0]["workers"] = {"max": 0}
     assert "seven idle days" in run("check", "ep0").stdout
     assert "no endpoint with the name or id chta" in run("check", "chta").stdout

@@ -29,8 +29,13 @@ def explain_wait(rest: RestClient, endpoint: Endpoint) -> str:
         for status, cause in _CAUSES.items():
             for worker in (each for each in workers if each["status"] == status):
                 lines = rest.log_of(endpoint["id"], worker["id"], _LOG_LINES)
-                log = "".join(f"\n  {shorten(ascii(line)[1:-1], 300)}" for line in lines)
-                log = without_secrets(log, endpoint.get("env") or {})
+                log = _for_the_terminal(lines, endpoint.get("env") or {})
                 return f"{cause} The log of {worker['id']} ends:{log}" if log else cause
         return "" if workers else _NO_WORKER
     return ""
+
+
+def _for_the_terminal(lines: list[str], variables: dict[str, str]) -> str:
+    """Secrets are masked first, because one that is cut or escaped would no longer be found."""
+    masked = without_secrets("\n".join(lines), variables)
+    return "".join(f"\n  {shorten(ascii(line)[1:-1], 300)}" for line in masked.splitlines())
