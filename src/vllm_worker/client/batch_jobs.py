@@ -12,7 +12,8 @@ from typing import TypeVar
 import msgspec
 
 from vllm_worker.client.batch_files import Row
-from vllm_worker.client.callers import Job, QueueCaller, error_from, output_of
+from vllm_worker.client.callers import QueueCaller
+from vllm_worker.client.replies import Job, error_from, output_of
 from vllm_worker.codes import Code
 from vllm_worker.errors import Blame, WorkerError
 

@@ -8,13 +8,14 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NotRequired, TypedDict, TypeVar, cast
+from typing import Any, TypedDict, TypeVar, cast
 from urllib.parse import quote, urlsplit
 
 import msgspec
 import requests
 
 from vllm_worker.client.polling import polls
+from vllm_worker.client.replies import Job, error_of_reply, output_of, tokens_in
 from vllm_worker.client.rest import KEY_HINT, Endpoint, RestClient, api_key, url_of
 from vllm_worker.client.stuck_jobs import explain_wait
 from vllm_worker.codes import Code
@@ -28,7 +29,6 @@ _STREAM_POLL_SECONDS = 0.02
 _NEWS_SECONDS = 15
 _LONG_POLL_MS = 10_000
 _REPLY_SECONDS = 60  # for the routes of RunPod's own API
-_NO_WORKER = re.compile(r"no workers? (is |are )?available", re.IGNORECASE)
 # With NATIVE_STREAM_FORMAT=sse a stream has no usage, and each such event is about one token.
 _EVENT_WITH_TEXT = re.compile(r'"(?:text|content|reasoning)": ?"[^"]')
 _WAITING = ("IN_QUEUE", "IN_PROGRESS")
@@ -39,13 +39,6 @@ T = TypeVar("T")
 
 class _Submitted(TypedDict):
     id: str
-
-
-class Job(TypedDict):
-    status: str
-    output: NotRequired[object]
-    error: NotRequired[object]
-    executionTime: NotRequired[float | None]
 
 
 def caller_for(target: str, variables: Mapping[str, str], timeout: float) -> "Caller":
@@ -143,7 +136,7 @@ class Caller:
         ) as reply:
             for line in reply.iter_lines(chunk_size=2**16):
                 if line.startswith(b"data: {"):
-                    yield _tokens_in(json.loads(line[6:]))
+                    yield tokens_in(json.loads(line[6:]))
 
     def _waiting(self) -> Iterator[None]:
         """Polls until the timeout, and logs now and then that it still waits."""
@@ -187,7 +180,7 @@ class Caller:
         if reply.status_code in (401, 403):
             raise WorkerError(Code.UNAUTHORIZED, "The endpoint refused the key.", KEY_HINT)
         if not reply.ok:
-            raise _error_in(reply.text) or _refusal(reply)
+            raise error_of_reply(reply)
         return reply
 
 
@@ -233,7 +226,7 @@ class QueueCaller(Caller):
                     if isinstance(output, str):
                         tokens += len(_EVENT_WITH_TEXT.findall(output))
                     else:
-                        tokens = max(tokens, _tokens_in(output))
+                        tokens = max(tokens, tokens_in(output))
                 if part["stream"]:
                     yield tokens
                 if part["status"] not in _WAITING:
@@ -266,52 +259,3 @@ class QueueCaller(Caller):
             counts = ", ".join(f"{count} {state}" for state, count in workers.items() if count)
             return f" (workers: {counts or 'none yet'})"
         return ""
-
-
-def _tokens_in(output: object) -> int:
-    if not isinstance(output, dict):
-        raise TypeError("a part of a stream is neither text nor an object")
-    error = output.get("error") or output.get("failure")
-    if error:
-        raise error_from(error)
-    usage = output.get("usage") or {}
-    return int(usage.get("output") or usage.get("completion_tokens") or 0)
-
-
-def output_of(job: Job) -> object:
-    """A handler that yields has a list for its output. One of a single item is unpacked."""
-    output, error = job.get("output"), job.get("error")
-    if job["status"] == "COMPLETED":
-        return output[0] if isinstance(output, list) and len(output) == 1 else output
-    if job["status"] == "TIMED_OUT":
-        message = "The job was still running at the endpoint's job timeout."
-        raise WorkerError(Code.REQUEST_TIMEOUT, message, "Ask for less, or raise job_timeout.")
-    raise error_from(error or f"it is {job['status']}")
-
-
-def error_from(error: object) -> WorkerError:
-    """The worker's own error, or else one that quotes what RunPod or a handler said."""
-    text = error if isinstance(error, str) else json.dumps(error)
-    message = f"The job failed: {text[:300]}"
-    return _error_in(text) or WorkerError(Code.JOB_FAILED, message, "", Blame.HOST)
-
-
-def _error_in(text: str) -> WorkerError | None:
-    with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
-        error = json.loads(text)
-        error = error.get("error", error)
-        blame = Blame.DEPLOYMENT if error.get("status") == 503 else Blame.REQUEST
-        blame = Blame.HOST if error.get("retryable") else blame
-        return WorkerError(str(error["code"]), error["message"], error.get("hint", ""), blame)
-    return None
-
-
-def _refusal(reply: requests.Response) -> WorkerError:
-    message = f"The endpoint answered with HTTP {reply.status_code}: {reply.text[:300]}"
-    if _NO_WORKER.search(reply.text):  # a load balancer says so while its first worker starts
-        return WorkerError(Code.STARTING, message, "", Blame.HOST)
-    if reply.status_code >= 500:
-        hint = "Read the workers' logs, and try again."
-        return WorkerError(Code.RUNPOD_UNREACHABLE, message, hint, Blame.HOST)
-    hint = "Check the endpoint's id." if reply.status_code == 404 else "Read the workers' logs."
-    return WorkerError(Code.RUNPOD_REFUSED, message, hint, status=reply.status_code)

@@ -43,16 +43,12 @@ def choose_gpus(
     def fitting(count: int | None) -> list[GpuChoice]:
         return choices_for(model, prices, facts, count)
 
-    if gpu.pools and "gpu.pools" not in named and not _in_all(gpu.pools, fitting(gpu.count)):
-        yield "The model does not run on the endpoint's GPUs, so others are chosen."
-        gpu.pools, gpu.count = [], gpu.count if "gpu.count" in named else None
-    if (
-        gpu.pools
-        and gpu.count
-        and "gpu.count" not in named
-        and not _in_all(gpu.pools, fitting(gpu.count))
-    ):
-        gpu.count = None
+    if gpu.pools and not _in_all(gpu.pools, fitting(gpu.count)):
+        if "gpu.pools" not in named:
+            yield "The model does not run on the endpoint's GPUs, so others are chosen."
+            gpu.pools = []
+        if "gpu.count" not in named:
+            gpu.count = None
     in_stock = {
         pool.name
         for pool in prices.pools

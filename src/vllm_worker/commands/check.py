@@ -130,9 +130,12 @@ def _is_refusal(error: Exception, report: Report) -> bool:
     if not isinstance(error, WorkerError):
         return True
     is_ours = error.code in (Code.CHECK_FAILED, Code.NOT_A_NUMBER, Code.UNAUTHORIZED)
-    is_jobs_fault = error.blame is Blame.REQUEST or error.code == Code.JOB_FAILED
     may_have_handler = report.get("has_own_handler", error.code != Code.RUNPOD_REFUSED)
-    return bool(may_have_handler and is_jobs_fault and not is_ours)
+    return bool(may_have_handler and _is_jobs_fault(error) and not is_ours)
+
+
+def _is_jobs_fault(error: WorkerError) -> bool:
+    return error.blame is Blame.REQUEST or error.code == Code.JOB_FAILED
 
 
 def _ask_status(caller: Caller, report: Report) -> Generator[str, None, _WorkerStatus]:
@@ -193,7 +196,7 @@ def _send_own_jobs(
         try:
             outcome = caller.job(expectation.input)
         except WorkerError as error:
-            if error.blame is not Blame.REQUEST and error.code != Code.JOB_FAILED:
+            if not _is_jobs_fault(error):
                 raise
             outcome = error
         fault = expectation.fault_in(outcome)

@@ -19,7 +19,7 @@ def bounded(text: str | None) -> str | None:
 class Usage:
     def __init__(self) -> None:
         self.fields: dict[str, Value] = {}
-        # Tokens in and out, by model and user. None while no reply has given any.
+        # Tokens in and out, by model and user.
         self._parts: dict[tuple[str | None, str | None], list[int]] = defaultdict(lambda: [0, 0])
         self._has_tokens = False
 
