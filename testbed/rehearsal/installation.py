@@ -81,6 +81,9 @@ def _build(installation: Installation) -> None:
     missing = missing_from(base, lock_path("image").read_text())
     uv(*add, "--no-deps", "--require-hashes", "-r", "-", stdin="\n".join(missing))
     uv(*add, "--no-deps", "--no-build-isolation", "--editable", ROOT)
+    # As in the image, so that no start pays for writing bytecode. A few files never compile.
+    compile_all = [installation.python, "-m", "compileall", "-qq", "-j0", installation.packages]
+    subprocess.run(compile_all, check=False)
     subprocess.run([installation.python, "-m", "vllm_worker.vllm_facts.facts"], check=True)
     # Of what the image bakes, all but the inspection of every architecture, which takes minutes.
     bake = "from vllm_worker.engine.prepare import *; save_index(BAKED); bake_common_kernels()"
